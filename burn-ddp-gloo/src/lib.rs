@@ -1,0 +1,1 @@
+//! Collectives on host memory across processes and machines.
