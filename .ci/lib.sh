@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Functions shared by the CI scripts. Each installer is quick when its tool is already there.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+TOOLS=${BURN_DDP_CI_TOOLS:-$HOME/.cache/burn-ddp-ci}
+export ROOT TOOLS
+mkdir -p "$TOOLS"
+
+# step TEXT: announces a check.
+step() {
+  printf '\n== %s (at %d s)\n' "$*" "$SECONDS" >&2
+}
+
+# fail TEXT: ends the script with a message.
+fail() {
+  printf 'FAILED: %s\n' "$*" >&2
+  exit 1
+}
+
+# apt_install PACKAGE...: installs the Debian packages that are missing.
+apt_install() {
+  local package missing=()
+  for package in "$@"; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  (
+    # `apt-get update` does not wait for its lock, so scripts that run side by side take turns.
+    flock 9
+    apt-get -qq -o DPkg::Lock::Timeout=600 update &&
+      DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 \
+        install -y --no-install-recommends "${missing[@]}" >/dev/null
+  ) 9>"$TOOLS/apt.lock" >&2
+}
+
+# conda_env NAME SPEC...: makes an environment from conda-forge and prints its folder.
+conda_env() {
+  local prefix=$TOOLS/$1
+  shift
+  (
+    flock 9
+    [ "$(cat "$prefix/.specs" 2>/dev/null)" != "$*" ] || exit 0
+    rm -rf "$prefix"
+    micromamba create -q -y -p "$prefix" --override-channels -c conda-forge "$@" &&
+      echo "$*" >"$prefix/.specs"
+  ) 9>"$prefix.lock" >&2 || return
+  echo "$prefix"
+}
+
+# pytorch_bin: installs PyTorch and prints the folder that holds its `python` and `torchrun`.
+pytorch_bin() {
+  local prefix
+  prefix=$(conda_env pytorch pytorch-cpu numpy) || return
+  echo "$prefix/bin"
+}
