@@ -1,1 +1,42 @@
 //! Starts and supervises the ranks of a burn-ddp job.
+//!
+//! The `burn-ddp-run` command and [`Launch`] do the same thing. With [`Launch::run_self`], a
+//! program starts its own ranks:
+//!
+//! ```no_run
+//! use burn_ddp_run::{Launch, is_rank};
+//!
+//! fn main() -> Result<(), burn_ddp_run::Error> {
+//!     if !is_rank() {
+//!         return Launch::new(2).run_self();
+//!     }
+//!     // Join the group and train.
+//!     Ok(())
+//! }
+//! ```
+
+mod cause;
+mod console;
+mod error;
+mod launch;
+mod plan;
+mod platform;
+mod rank;
+mod relay;
+mod supervisor;
+
+pub use error::Error;
+pub use launch::Launch;
+
+/// Whether a launcher (this one, torchrun, mpirun, srun or Kubernetes) started this process as a
+/// rank.
+pub fn is_rank() -> bool {
+    [
+        "RANK",
+        "OMPI_COMM_WORLD_RANK",
+        "PMI_RANK",
+        "SLURM_STEP_NUM_TASKS",
+    ]
+    .iter()
+    .any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()))
+}
