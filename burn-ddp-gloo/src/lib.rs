@@ -2,7 +2,9 @@
 
 #[allow(dead_code)]
 mod config;
+mod environment;
 mod error;
 
 pub use config::{GroupConfig, LinkKind};
+pub use environment::is_rank;
 pub use error::{Error, Result};

@@ -1,0 +1,65 @@
+//! Reads a group's configuration from what a launcher put in the environment.
+
+mod address;
+mod address_file;
+mod ancestry;
+mod host_list;
+mod launcher;
+mod meeting;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod torch_store;
+mod variables;
+
+use crate::{GroupConfig, Result};
+use ancestry::Ancestor;
+use launcher::Launcher;
+use variables::Variables;
+
+impl GroupConfig {
+    /// The configuration given by burn-ddp-run, torchrun, mpirun, srun, a Kubernetes Job, or by
+    /// hand in `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    ///
+    /// With none of these the group has one rank. When launchers nest, the innermost one counts.
+    pub fn from_env() -> Result<Self> {
+        read(&Variables::of_this_process(), &ancestry::of_this_process)
+    }
+}
+
+/// Whether a launcher started this process as a rank.
+///
+/// A shell or batch script inside a Slurm allocation is not one.
+pub fn is_rank() -> bool {
+    is_rank_in(&Variables::of_this_process())
+}
+
+fn is_rank_in(variables: &Variables) -> bool {
+    // With one of these but no RANK, somebody meant it to be one, and `from_env` says what is missing.
+    !Launcher::present(variables).is_empty()
+        || variables.has("WORLD_SIZE")
+        || variables.has("LOCAL_RANK")
+}
+
+fn read(variables: &Variables, ancestors: &dyn Fn() -> Vec<Ancestor>) -> Result<GroupConfig> {
+    let mut config = GroupConfig::single();
+    match Launcher::innermost(variables, ancestors) {
+        Some(launcher) => {
+            let place = launcher.place(variables)?;
+            config.rank = place.rank;
+            config.world_size = place.world_size;
+            config.local_rank = place.local_rank;
+            if place.world_size > 1 {
+                meeting::arrange(
+                    &mut config,
+                    launcher,
+                    place.is_one_host,
+                    variables,
+                    ancestors,
+                )?;
+            }
+        }
+        None => launcher::refuse_leftovers(variables)?,
+    }
+    settings::apply(config, variables)
+}
