@@ -25,18 +25,6 @@ mod rank;
 mod relay;
 mod supervisor;
 
+pub use burn_ddp_gloo::is_rank;
 pub use error::Error;
 pub use launch::Launch;
-
-/// Whether a launcher (this one, torchrun, mpirun, srun or Kubernetes) started this process as a
-/// rank.
-pub fn is_rank() -> bool {
-    [
-        "RANK",
-        "OMPI_COMM_WORLD_RANK",
-        "PMI_RANK",
-        "SLURM_STEP_NUM_TASKS",
-    ]
-    .iter()
-    .any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()))
-}

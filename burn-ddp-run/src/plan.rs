@@ -11,6 +11,7 @@ use crate::{Error, Launch};
 pub(crate) const SECRET: &str = "BURN_DDP_SECRET";
 /// Marks a rank and everything that it starts.
 pub(crate) const RUN_ID: &str = "BURN_DDP_RUN_ID";
+const JOB_ID: &str = "BURN_DDP_JOB_ID";
 const MIN_RANKS: &str = "BURN_DDP_MIN_RANKS";
 const THREAD_COUNTS: [&str; 2] = ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
 const DEFAULT_PORT: u16 = 29500;
@@ -59,6 +60,13 @@ impl Plan {
             set(SECRET, random_token()?);
         }
 
+        let job_id = random_token()?;
+        let is_private = launch.nnodes == 1 && launch.master_port.is_none();
+        if is_private && lookup(JOB_ID).is_none() {
+            // Two jobs may share a secret, and pick the same port at the same moment.
+            set(JOB_ID, job_id.clone());
+        }
+
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = THREAD_COUNTS
             .iter()
@@ -77,7 +85,7 @@ impl Plan {
             min_ranks,
             max_restarts: launch.max_restarts,
             grace_period: launch.grace_period,
-            job_id: random_token()?,
+            job_id,
             shared,
         })
     }
