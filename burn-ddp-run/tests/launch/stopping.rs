@@ -92,10 +92,8 @@ mod system {
     /// To the whole process group, as a terminal does.
     pub fn signal(job: &Job, signal: libc::c_int) {
         // SAFETY: no memory is involved.
-        assert_eq!(
-            unsafe { libc::killpg(job.launcher.id() as libc::pid_t, signal) },
-            0
-        );
+        let result = unsafe { libc::killpg(job.launcher.id() as libc::pid_t, signal) };
+        assert_eq!(result, 0);
     }
 
     pub fn interrupt(command: Command, presses: usize) -> Job {
@@ -151,7 +149,8 @@ mod system {
         ["0 ready", "1 ready"].into_iter().for_each(wait_for);
         for _ in 0..args[0].parse().unwrap() {
             // SAFETY: no memory is involved.
-            assert_ne!(unsafe { GenerateConsoleCtrlEvent(CTRL_C_EVENT, 0) }, 0);
+            let result = unsafe { GenerateConsoleCtrlEvent(CTRL_C_EVENT, 0) };
+            assert_ne!(result, 0);
             ["0 signalled", "1 signalled"]
                 .into_iter()
                 .for_each(wait_for);
