@@ -53,3 +53,23 @@ pytorch_bin() {
   prefix=$(conda_env pytorch pytorch-cpu numpy) || return
   echo "$prefix/bin"
 }
+
+# shared_digest RANKS LOG...: checks that each of RANKS ranks printed one result line, all with the
+# same weights, and prints their digest.
+shared_digest() {
+  local ranks=$1 results expected digest rank
+  shift
+  results=$(sed -nE 's|.*(rank [0-9]+/[0-9]+) .*(weights=[0-9a-f]+).*|\1 \2|p' "$@" | sort -V)
+  digest=${results##*=}
+  expected=$(for ((rank = 0; rank < ranks; rank++)); do echo "rank $rank/$ranks weights=$digest"; done)
+  if [ "$results" != "$expected" ]; then
+    tail -n 20 "$@" >&2
+    fail "expected equal weights from $ranks ranks, but got: ${results:-nothing}"
+  fi
+  echo "$digest"
+}
+
+# target_dir: prints the folder in which cargo builds the workspace.
+target_dir() {
+  realpath -m "${CARGO_TARGET_DIR:-$ROOT/target}"
+}
