@@ -4,6 +4,8 @@ use std::{fmt, io, net::IpAddr, net::SocketAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Group, Result};
+
 /// How two ranks exchange data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,6 +65,9 @@ pub struct GroupConfig {
     pub(crate) collective_timeout: Duration,
     pub(crate) heartbeat_timeout: Duration,
     pub(crate) slow_warning: Duration,
+    /// Stands in for the host's identity, so that one machine can play several.
+    #[serde(skip)]
+    pub(crate) pretend_host: Option<u64>,
 }
 
 fn read_secret<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Secret>, D::Error> {
@@ -100,6 +105,7 @@ impl GroupConfig {
             collective_timeout: Duration::from_secs(1800),
             heartbeat_timeout: Duration::from_secs(8),
             slow_warning: Duration::from_secs(30),
+            pretend_host: None,
         }
     }
 
@@ -174,5 +180,13 @@ impl GroupConfig {
     pub fn with_slow_warning(mut self, delay: Duration) -> Self {
         self.slow_warning = delay;
         self
+    }
+
+    /// Joins the group, and returns when all its ranks have.
+    ///
+    /// With a minimum number of ranks set, a process that finds the job already running waits to be
+    /// taken in at its next [`Group::regroup`].
+    pub fn connect(self) -> Result<Group> {
+        Group::connect(self, None)
     }
 }

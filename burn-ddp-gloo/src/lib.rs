@@ -1,10 +1,44 @@
-//! Collectives on host memory across processes and machines.
+//! Collectives on host memory across processes and machines, over TCP and shared memory.
+//!
+//! This crate fills the role that Gloo has for PyTorch, without speaking its protocol. It does not
+//! depend on Burn. A process joins its group with [`Group::from_env`] or [`GroupConfig::connect`];
+//! threads of one process can be ranks too:
+//!
+//! ```
+//! use burn_ddp_gloo::{Group, ReduceOp};
+//!
+//! std::thread::scope(|scope| {
+//!     for group in Group::local(3).unwrap() {
+//!         scope.spawn(move || {
+//!             let mut data = [group.rank() as f32, 10.0];
+//!             group.all_reduce(&mut data, ReduceOp::Mean).unwrap();
+//!             assert_eq!(data, [1.0, 10.0]);
+//!         });
+//!     }
+//! });
+//! ```
 
-#[allow(dead_code)]
+#[cfg(target_endian = "big")]
+compile_error!("elements travel in little-endian order, and are not converted");
+
+mod algorithm;
+mod call;
 mod config;
+mod control;
+mod element;
 mod environment;
 mod error;
+mod group;
+mod lane;
+mod link;
+mod net;
+mod reduce;
+mod rendezvous;
+mod system;
 
 pub use config::{GroupConfig, LinkKind};
+pub use element::Element;
 pub use environment::is_rank;
 pub use error::{Error, Result};
+pub use group::{Group, Work};
+pub use reduce::ReduceOp;

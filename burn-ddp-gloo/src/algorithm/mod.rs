@@ -1,0 +1,236 @@
+//! The collectives, on bytes and links.
+//!
+//! Each one starts with the same sweep over the same links, whatever its kind or size, so ranks
+//! that disagree always meet. No rank gets through the sweep unless all headers are equal. Small
+//! payloads ride on the sweep; large ones follow it around a ring.
+
+mod topology;
+mod wire;
+
+use std::ops::Range;
+
+pub(crate) use topology::Topology;
+pub(crate) use wire::{Blocked, Merge, Stop, Wait, Wire};
+
+use crate::{
+    ReduceOp,
+    element::DataType,
+    reduce::{Reducer, Shares, narrow_mean, widen},
+};
+use topology::{Ring, Source};
+use wire::Outgoing;
+
+/// Ring segments in flight at once, so that a link has work while its last segment is reduced.
+const PIPELINE_DEPTH: usize = 4;
+
+/// The sizes at which algorithms change. They are part of the protocol, as they set the order of
+/// summation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tuning {
+    /// The largest all-reduce that rides on the sweep.
+    pub sweep_reduce: usize,
+    /// The largest result of any other collective that does.
+    pub sweep_other: usize,
+    /// Bytes per ring segment; a multiple of every element's width.
+    pub segment: usize,
+}
+
+impl Tuning {
+    pub fn for_size(ranks: usize) -> Self {
+        Self {
+            sweep_reduce: (ranks << 14).min(256 << 10),
+            sweep_other: (ranks << 10).max(8 << 10),
+            segment: 128 << 10,
+        }
+    }
+}
+
+/// One rank's part in one collective.
+pub(crate) struct Collective<'a> {
+    pub wire: Wire<'a>,
+    pub topology: &'a Topology,
+    pub tuning: Tuning,
+}
+
+impl Collective<'_> {
+    pub fn barrier(&mut self) -> Result<(), Stop> {
+        self.sweep(&mut [], Reducer::OVERLAY)
+    }
+
+    pub fn all_reduce(
+        &mut self,
+        data: &mut [u8],
+        data_type: DataType,
+        op: ReduceOp,
+    ) -> Result<(), Stop> {
+        if op == ReduceOp::Mean && !data_type.is_float() {
+            let mut sums = widen(data, data_type);
+            self.all_reduce_with(&mut sums, Reducer::WIDE_SUM)?;
+            narrow_mean(&sums, self.topology.size, data, data_type);
+            return Ok(());
+        }
+        self.all_reduce_with(data, Reducer::new(data_type, op))
+    }
+
+    /// Leaves this rank's chunk of `data` reduced, and the other chunks in no useful state.
+    pub fn reduce_scatter(
+        &mut self,
+        data: &mut [u8],
+        data_type: DataType,
+        op: ReduceOp,
+    ) -> Result<(), Stop> {
+        let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
+        if integer_mean || data.len() <= self.tuning.sweep_other {
+            return self.all_reduce(data, data_type, op);
+        }
+        self.barrier()?;
+        let (ring, size) = (&self.topology.everyone, self.topology.size);
+        let reducer = Reducer::new(data_type, op);
+        self.circulate(ring, data, data.len() / size, 0..size - 1, reducer)
+    }
+
+    /// Fills `data`, which holds this rank's chunk and is zero elsewhere.
+    pub fn all_gather(&mut self, data: &mut [u8]) -> Result<(), Stop> {
+        if data.len() <= self.tuning.sweep_other {
+            return self.sweep(data, Reducer::OVERLAY);
+        }
+        self.barrier()?;
+        let (ring, size) = (&self.topology.everyone, self.topology.size);
+        let steps = size - 1..2 * (size - 1);
+        self.circulate(ring, data, data.len() / size, steps, Reducer::OVERLAY)
+    }
+
+    pub fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<(), Stop> {
+        let Topology { rank, .. } = *self.topology;
+        if data.len() <= self.tuning.sweep_other {
+            // On a copy, so that a failed broadcast leaves a rank's own values in place.
+            let mut copy = match rank == root {
+                true => data.to_vec(),
+                false => vec![0; data.len()],
+            };
+            self.sweep(&mut copy, Reducer::OVERLAY)?;
+            data.copy_from_slice(&copy);
+            return Ok(());
+        }
+        self.barrier()?;
+        // Data goes backward from the root to its leader, and forward around the ring to all the
+        // others, so that it enters each host once.
+        let ring = &self.topology.everyone;
+        let leader = self.topology.leader_of[root];
+        let (next, previous) = (ring.next(), ring.previous());
+        if self.topology.team[0] == leader && rank <= root {
+            let from = (rank != root).then_some(next);
+            let to = (rank != leader).then_some(previous);
+            self.wire.pass_on((from, to), data, Merge::Replace)?;
+            if rank != root {
+                return Ok(());
+            }
+        }
+        let from = (rank != root).then_some(previous);
+        let to = (next != leader).then_some(next);
+        self.wire.pass_on((from, to), data, Merge::Replace)
+    }
+
+    fn all_reduce_with(&mut self, data: &mut [u8], reducer: Reducer) -> Result<(), Stop> {
+        // Between two ranks one swap moves no more bytes than a ring, and passes over them once.
+        if self.topology.size <= 2 || data.len() <= self.tuning.sweep_reduce {
+            return self.sweep(data, reducer);
+        }
+        self.barrier()?;
+        let Topology { team, seat, .. } = self.topology;
+        let above = seat.checked_sub(1).map(|seat| team[seat]);
+        let below = team.get(seat + 1).copied();
+        let from_below = self.merge(reducer, 1, team.len() - seat - 1);
+        self.wire.pass_on((below, above), data, from_below)?;
+        if let Some(ring) = &self.topology.leaders {
+            let count = ring.members.len();
+            if count == 2 {
+                let merge = self.merge(reducer, team.len(), self.topology.size - team.len());
+                self.wire.swap(ring.next(), data, merge)?;
+            } else {
+                let chunk = data.len().div_ceil(count).next_multiple_of(reducer.width);
+                self.circulate(ring, data, chunk, 0..2 * (count - 1), reducer)?;
+            }
+        }
+        self.wire.pass_on((above, below), data, Merge::Replace)
+    }
+
+    fn merge(&self, reducer: Reducer, mine: usize, theirs: usize) -> Merge {
+        let total = self.topology.size;
+        let shares = Shares {
+            mine,
+            theirs,
+            total,
+        };
+        Merge::Reduce(reducer, shares)
+    }
+
+    /// An all-reduce in log n rounds: up the trees, across the butterfly, and down again.
+    fn sweep(&mut self, data: &mut [u8], reducer: Reducer) -> Result<(), Stop> {
+        let topology = self.topology;
+        let mut covered = 1;
+        for &Source { rank, share } in &topology.children {
+            let merge = self.merge(reducer, covered, share);
+            self.wire.take(rank, data, merge)?;
+            covered += share;
+        }
+        if let Some(parent) = topology.parent {
+            self.wire.give(parent, data)?;
+            self.wire.take(parent, data, Merge::Replace)?;
+        }
+        for &Source { rank, share } in &topology.partners {
+            let merge = self.merge(reducer, covered, share);
+            self.wire.swap(rank, data, merge)?;
+            covered += share;
+        }
+        for child in topology.children.iter().rev() {
+            self.wire.give(child.rank, data)?;
+        }
+        Ok(())
+    }
+
+    /// Runs `steps` of the ring algorithm on chunks of `chunk` bytes. With m members, the first
+    /// m - 1 steps are a reduce-scatter and the next m - 1 an all-gather.
+    ///
+    /// A few segments of every chunk go through all the steps before the next few start, so they
+    /// are still in cache when they are passed on.
+    fn circulate(
+        &mut self,
+        ring: &Ring,
+        data: &mut [u8],
+        chunk: usize,
+        steps: Range<usize>,
+        reducer: Reducer,
+    ) -> Result<(), Stop> {
+        let (members, length, segment) = (ring.members.len(), data.len(), self.tuning.segment);
+        let total = self.topology.size;
+        let segments = chunk.div_ceil(segment);
+        let depth = segments.clamp(1, PIPELINE_DEPTH);
+        let per_round = depth * steps.len();
+        let step_of = |piece: usize| steps.start + piece % per_round / depth;
+        let range_of = |piece: usize, behind: usize| {
+            let position = (ring.position + 2 * members - step_of(piece) - behind) % members;
+            let start = (piece / per_round * depth + piece % depth) * segment;
+            let clip =
+                |offset: usize| (ring.chunks[position] * chunk + offset.min(chunk)).min(length);
+            clip(start)..clip(start + segment)
+        };
+        let incoming = |piece| {
+            let mine = ring.covered[0];
+            let merge = ring.covered.get(step_of(piece) + 1).map(|both| Shares {
+                mine,
+                theirs: both - mine,
+                total,
+            });
+            let merge = merge.map_or(Merge::Replace, |shares| Merge::Reduce(reducer, shares));
+            (range_of(piece, 2), merge)
+        };
+        let outgoing = |piece| Outgoing {
+            range: range_of(piece, 1),
+            after: (step_of(piece) > steps.start).then(|| piece - depth),
+        };
+        let ends = (Some(ring.previous()), Some(ring.next()));
+        let pieces = segments.div_ceil(depth) * per_round;
+        self.wire.relay(ends, data, pieces, incoming, outgoing)
+    }
+}

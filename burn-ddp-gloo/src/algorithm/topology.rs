@@ -1,0 +1,164 @@
+//! Who talks to whom. It depends only on which ranks share a host, never on timing or link kind,
+//! so the order of summation is the same on every run.
+
+use std::collections::BTreeSet;
+
+/// A rank to reduce with, and the number of ranks whose values its buffer covers by then.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    pub rank: usize,
+    pub share: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ring {
+    pub members: Vec<usize>,
+    pub position: usize,
+    /// The chunk of the buffer that each position ends up owning.
+    pub chunks: Vec<usize>,
+    /// `covered[k]` is the number of ranks that this member and the `k` before it stand for.
+    pub covered: Vec<usize>,
+}
+
+impl Ring {
+    fn new(teams: &[&[usize]], position: usize, chunks: Vec<usize>) -> Self {
+        let count = teams.len();
+        let covered = (0..count).scan(0, |sum, back| {
+            *sum += teams[(position + count - back) % count].len();
+            Some(*sum)
+        });
+        Self {
+            members: teams.iter().map(|team| team[0]).collect(),
+            position,
+            chunks,
+            covered: covered.collect(),
+        }
+    }
+
+    pub fn next(&self) -> usize {
+        self.members[(self.position + 1) % self.members.len()]
+    }
+
+    pub fn previous(&self) -> usize {
+        self.members[(self.position + self.members.len() - 1) % self.members.len()]
+    }
+}
+
+/// One rank's place in the group.
+///
+/// Ranks form teams, led by their lowest rank. With several hosts a team is the ranks of a host;
+/// on a single host each rank is its own team.
+#[derive(Debug)]
+pub(crate) struct Topology {
+    pub rank: usize,
+    pub size: usize,
+    /// Trees, whose roots are a power of two of the leaders, ...
+    pub parent: Option<usize>,
+    pub children: Vec<Source>,
+    /// ... and a butterfly among the roots.
+    pub partners: Vec<Source>,
+    /// All ranks, team after team.
+    pub everyone: Ring,
+    /// The leaders, if this rank is one.
+    pub leaders: Option<Ring>,
+    pub team: Vec<usize>,
+    pub seat: usize,
+    /// The leader of each rank's team.
+    pub leader_of: Vec<usize>,
+}
+
+impl Topology {
+    /// `hosts` has one key per rank.
+    pub fn new(rank: usize, hosts: &[u64]) -> Self {
+        let size = hosts.len();
+        let one_host = hosts.iter().all(|&host| host == hosts[0]);
+        let mut teams: Vec<Vec<usize>> = Vec::new();
+        let mut leader_of = Vec::with_capacity(size);
+        let (mut team_index, mut seat) = (0, 0);
+        for (member, &host) in hosts.iter().enumerate() {
+            let found = teams.iter().position(|team| hosts[team[0]] == host);
+            let index = found.filter(|_| !one_host).unwrap_or(teams.len());
+            if index == teams.len() {
+                teams.push(Vec::new());
+            }
+            if member == rank {
+                (team_index, seat) = (index, teams[index].len());
+            }
+            teams[index].push(member);
+            leader_of.push(teams[index][0]);
+        }
+
+        let order = teams.concat();
+        let singles: Vec<&[usize]> = order.chunks(1).collect();
+        let position = teams[..team_index].iter().map(Vec::len).sum::<usize>() + seat;
+        let teams: Vec<&[usize]> = teams.iter().map(Vec::as_slice).collect();
+        let mut topology = Self {
+            rank,
+            size,
+            parent: None,
+            children: Vec::new(),
+            partners: Vec::new(),
+            everyone: Ring::new(&singles, position, order.clone()),
+            leaders: (seat == 0).then(|| Ring::new(&teams, team_index, (0..teams.len()).collect())),
+            team: teams[team_index].to_vec(),
+            seat,
+            leader_of,
+        };
+        topology.join_team_tree();
+        if seat == 0 {
+            topology.join_leaders(&teams, team_index);
+        }
+        topology
+    }
+
+    /// A binomial tree: a seat's parent is the seat without its lowest set bit.
+    fn join_team_tree(&mut self) {
+        let (team, seat) = (&self.team, self.seat);
+        self.parent = (seat > 0).then(|| team[seat & (seat - 1)]);
+        let steps = (0..seat.trailing_zeros()).map(|bit| 1 << bit);
+        let children = steps.take_while(|step| seat + step < team.len());
+        self.children.extend(children.map(|step: usize| Source {
+            rank: team[seat + step],
+            share: step.min(team.len() - seat - step),
+        }));
+    }
+
+    fn join_leaders(&mut self, teams: &[&[usize]], index: usize) {
+        let roots = 1 << teams.len().ilog2();
+        if index >= roots {
+            self.parent = Some(teams[index - roots][0]);
+            return;
+        }
+        if let Some(extra) = teams.get(index + roots) {
+            let (rank, share) = (extra[0], extra.len());
+            self.children.push(Source { rank, share });
+        }
+        let under = |root: usize| -> usize {
+            let folded = teams[root..].iter().step_by(roots);
+            folded.map(|team| team.len()).sum()
+        };
+        for step in (0..roots.ilog2()).map(|bit| 1 << bit) {
+            let partner = index ^ step;
+            let first = partner & !(step - 1);
+            self.partners.push(Source {
+                rank: teams[partner][0],
+                share: (first..first + step).map(under).sum(),
+            });
+        }
+    }
+
+    /// The ranks that carry this rank's large messages.
+    pub fn ring_neighbours(&self) -> BTreeSet<usize> {
+        let rings = self.leaders.iter().chain([&self.everyone]);
+        let neighbours = rings.flat_map(|ring| [ring.next(), ring.previous()]);
+        neighbours.filter(|&rank| rank != self.rank).collect()
+    }
+
+    /// Every rank that this one needs a link to. Each of them needs a link to this one.
+    pub fn peers(&self) -> BTreeSet<usize> {
+        let mut peers = self.ring_neighbours();
+        let sources = self.children.iter().chain(&self.partners);
+        peers.extend(sources.map(|source| source.rank).chain(self.parent));
+        peers
+    }
+}

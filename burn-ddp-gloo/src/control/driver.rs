@@ -1,0 +1,268 @@
+//! The control thread: it feeds the membership machine from sockets and the clock.
+
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Command, Node, Report, View,
+    lobby::Lobby,
+    membership::{BEATS, Input, Membership},
+    message::Packet,
+    peers::Peers,
+    report::MAX_LANES,
+};
+use crate::{
+    Error, GroupConfig, Result,
+    net::{Event, Line, LinkKey, Purpose, Switchboard, frame},
+    system::{lock, refused, spawn},
+};
+
+const LONGEST_TICK: Duration = Duration::from_millis(250);
+/// How long a leaving member waits for its peers to take note.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Owns the control thread. Dropping it leaves the group politely.
+pub(crate) struct ControlThread {
+    pub node: Arc<Node>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ControlThread {
+    pub fn start(config: GroupConfig, board: Switchboard, view: View) -> Result<Self> {
+        let rank = view
+            .rank_of(board.credentials.id)
+            .filter(|_| view.is_valid());
+        let unusable = || Error::Rendezvous("the master sent an unusable list of members".into());
+        let rank = rank.ok_or_else(unusable)?;
+        let membership = Membership::new(view, rank, config.min_ranks, config.heartbeat_timeout);
+        let (sender, commands) = mpsc::channel();
+        let channel = (sender, board.waker().map_err(refused("create a waker"))?);
+        let place = (membership.view.clone(), rank);
+        let node = Arc::new(Node::new(config, board.credentials, place, channel));
+        let driver = Driver {
+            node: node.clone(),
+            commands,
+            board,
+            membership,
+            peers: Peers::default(),
+            lobby: Lobby::default(),
+            started: Instant::now(),
+        };
+        let thread = Some(spawn("ddp-control", move || driver.run())?);
+        Ok(Self { node, thread })
+    }
+}
+
+impl Drop for ControlThread {
+    fn drop(&mut self) {
+        self.node.leave();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Driver {
+    node: Arc<Node>,
+    commands: Receiver<Command>,
+    board: Switchboard,
+    membership: Membership,
+    peers: Peers,
+    lobby: Lobby,
+    started: Instant,
+}
+
+impl Driver {
+    fn run(mut self) {
+        let tick = (self.node.config.heartbeat_timeout / (2 * BEATS)).min(LONGEST_TICK);
+        self.act();
+        while self.membership.halted.is_none() {
+            let timeout = self.peers.next_redial().map_or(tick, |soon| soon.min(tick));
+            for event in self.board.wait(timeout) {
+                self.on_event(event);
+            }
+            self.handle(Input::Joiners(self.lobby.joiners()));
+            while let Ok(command) = self.commands.try_recv() {
+                self.on_command(command);
+            }
+            self.handle(Input::Tick);
+            self.act();
+        }
+        self.say_farewell();
+    }
+
+    fn handle(&mut self, input: Input) {
+        self.membership.handle(self.started.elapsed(), input);
+    }
+
+    fn on_command(&mut self, command: Command) {
+        match command {
+            Command::Input(input) => self.handle(input),
+            Command::Survey(round) => self.report(round),
+            Command::Listen(listeners) => {
+                for listener in listeners {
+                    if let Err(error) = self.board.listen(listener) {
+                        tracing::debug!("could not take over the master port: {error}");
+                    }
+                }
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Opened(line, Purpose::Control(caller)) => {
+                let id = self.peers.opened(line, caller);
+                self.handle(Input::Linked(id));
+            }
+            Event::Opened(line, Purpose::Data(key)) => self.deliver(line, key),
+            Event::Opened(line, Purpose::Join(application)) => {
+                let group = (&self.membership, self.node.config.min_ranks.is_some());
+                self.lobby
+                    .arrive((line, application), group, &mut self.board);
+            }
+            Event::Opened(line, Purpose::Announce(_)) => self.board.close(line),
+            Event::Frame(line, frame) => {
+                match (self.peers.member_on(line), frame::decode(&frame)) {
+                    (None, _) => self.lobby.asked(line, &mut self.board),
+                    (Some(id), Some(Packet::Membership(message))) => {
+                        self.handle(Input::Received(id, message));
+                    }
+                    (Some(_), Some(Packet::Report(report))) => self.on_report(report),
+                    (Some(_), Some(Packet::Release)) => self.peers.released(line, &mut self.board),
+                    (Some(_), None) => {
+                        tracing::debug!("ignored a control frame that makes no sense")
+                    }
+                }
+            }
+            Event::Closed(line, trouble) => {
+                self.lobby.closed(line);
+                if let Some(id) = self.peers.closed(line, &trouble) {
+                    self.handle(Input::Closed(id));
+                }
+            }
+        }
+    }
+
+    /// Keeps a data link for its lane. It may be for a generation not yet heard of here.
+    fn deliver(&mut self, line: Line, key: LinkKey) {
+        if let Some(stream) = self.board.detach(line)
+            && key.generation >= self.membership.view.generation
+        {
+            let mut state = self.node.state();
+            state.mailbox.insert(key, stream);
+            self.node.publish(&state, true);
+        }
+    }
+
+    /// Sends this rank's last calls, once per round.
+    fn report(&mut self, round: u64) {
+        let state = self.node.state();
+        if round <= state.round() {
+            return;
+        }
+        let generation = state.view.generation;
+        let lanes = state.live_lanes().filter(|l| l.generation == generation);
+        let lanes = lanes.map(|lane| (lane.id, lock(&lane.history).to_wire()));
+        let report = Report {
+            generation,
+            round,
+            rank: state.rank,
+            lanes: lanes.take(MAX_LANES).collect(),
+        };
+        drop(state);
+        self.on_report(report);
+    }
+
+    fn on_report(&mut self, report: Report) {
+        let mut state = self.node.state();
+        let known = state.reports.get(&report.rank).map(|known| known.round);
+        if report.generation != state.view.generation
+            || report.rank >= state.view.members.len()
+            || report.round == u64::MAX
+            || known >= Some(report.round)
+        {
+            return;
+        }
+        let round = report.round;
+        state.reports.insert(report.rank, report.clone());
+        self.node.publish(&state, false);
+        drop(state);
+        self.peers
+            .send(None, &Packet::Report(report), &mut self.board);
+        self.report(round);
+    }
+
+    /// Carries out what the machine has decided. Peers hear of a failure before this process's own
+    /// callers do, since those may exit at once and would then be taken for the cause.
+    fn act(&mut self) {
+        self.send_outputs();
+        let group = &self.membership;
+        self.lobby.dispatch(group, &mut self.board);
+        let watched: Vec<_> = group.watched().collect();
+        let is_linked = self.peers.maintain(&watched, &mut self.board);
+
+        let mut state = self.node.state();
+        let generation = group.view.generation;
+        if state.view.generation != generation {
+            tracing::debug!(generation, rank = group.rank, "the group has a new view");
+            self.peers.release_outsiders(&group.view, &mut self.board);
+            state.mailbox.retain(|key, _| key.generation >= generation);
+            state.reports.clear();
+        }
+        let more_gone = group.status.gone.len() != state.gone.len();
+        state.view = group.view.clone();
+        state.rank = group.rank;
+        state.failure.clone_from(&group.status.failure);
+        state.halted.clone_from(&group.halted);
+        state.gone = group.status.gone.keys().copied().collect();
+        state.is_coordinator = group.coordinator() == group.rank;
+        state.has_joiners = group.status.joiner_epoch % 2 == 1;
+        state.is_linked = is_linked;
+        self.node.publish(&state, more_gone);
+    }
+
+    fn send_outputs(&mut self) {
+        for (to, message) in self.membership.take_outputs() {
+            let packet = Packet::Membership(message);
+            self.peers.send(to, &packet, &mut self.board);
+        }
+    }
+
+    /// Lets peers close first: closing with their heartbeats unread could discard the goodbye.
+    fn say_farewell(&mut self) {
+        self.board.stop_listening();
+        let deadline = Instant::now() + FAREWELL_TIMEOUT;
+        loop {
+            self.peers.release_all(&mut self.board);
+            let group = &self.membership;
+            let mut ranks = self.peers.members().filter_map(|id| group.view.rank_of(id));
+            let remaining = deadline.saturating_duration_since(Instant::now());
+            if remaining.is_zero() || ranks.all(|rank| group.status.gone.contains_key(&rank)) {
+                return;
+            }
+            drop(ranks);
+            for event in self.board.wait(remaining) {
+                self.on_event(event);
+            }
+            self.send_outputs();
+        }
+    }
+}
+
+impl Drop for Driver {
+    /// Whatever ends this thread, nobody is left waiting for it.
+    fn drop(&mut self) {
+        let mut state = self.node.state();
+        let reason = || "its control thread has stopped".into();
+        state.halted.get_or_insert_with(reason);
+        state.mailbox.clear();
+        self.node.publish(&state, true);
+    }
+}

@@ -1,0 +1,389 @@
+//! Membership as a state machine: time and events go in, messages come out.
+//!
+//! Members gossip their [`Status`], so news of a failure floods. The next view is chosen by one
+//! round of Paxos: the coordinator is the lowest rank not known to be gone, and its rank is its
+//! ballot. It needs the votes of all who are not gone. If any of the gone is merely silent, those
+//! must also be a majority, so two parts of a partition never both go on.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::{
+    detector::Detector,
+    message::{Failure, Fate, Message, Proposal, Status, Vote},
+    view::{MAX_RANKS, Member, MemberId, View, list_ranks},
+};
+
+/// Heartbeats per heartbeat time-out.
+pub(crate) const BEATS: u32 = 8;
+/// How long a broken data link may go unexplained before it counts as a failure of its own.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub(crate) enum Input {
+    Tick,
+    /// A control connection to this process has opened.
+    Linked(MemberId),
+    Received(MemberId, Message),
+    /// Its host closed or refused a connection, with no goodbye.
+    Closed(MemberId),
+    /// This process has seen the generation fail.
+    Fail(u64, Failure),
+    /// A call of this generation needs a data link to this rank, and the link has ended.
+    LinkBroke(u64, usize),
+    /// The user is ready to leave this generation for the next.
+    Regroup(u64),
+    /// The processes now waiting here to join.
+    Joiners(Vec<Member>),
+    Leave,
+}
+
+/// A message for one process, or for all that are linked.
+pub(crate) type Output = (Option<MemberId>, Message);
+
+pub(crate) struct Membership {
+    pub view: Arc<View>,
+    pub rank: usize,
+    pub status: Status,
+    /// Why this process is out of the group for good. To the others it is as good as dead.
+    pub halted: Option<String>,
+    min_ranks: Option<usize>,
+    timeout: Duration,
+    now: Duration,
+    next_beat: Duration,
+    detector: Detector,
+    votes: BTreeMap<usize, Vote>,
+    joiners: Vec<Member>,
+    /// Ranks with a broken data link, and when to stop waiting for the reason.
+    broken: BTreeMap<usize, Duration>,
+    /// The status that linked processes were last sent.
+    announced: Option<Status>,
+    outputs: Vec<Output>,
+}
+
+impl Membership {
+    pub fn new(view: View, rank: usize, min_ranks: Option<usize>, timeout: Duration) -> Self {
+        let mut membership = Self {
+            status: Status {
+                generation: view.generation,
+                ..Status::default()
+            },
+            view: Arc::new(view),
+            rank,
+            halted: None,
+            min_ranks,
+            timeout,
+            now: Duration::ZERO,
+            next_beat: Duration::ZERO,
+            detector: Detector::new(timeout, Duration::ZERO),
+            votes: BTreeMap::new(),
+            joiners: Vec::new(),
+            broken: BTreeMap::new(),
+            announced: None,
+            outputs: Vec::new(),
+        };
+        membership.choose_watched();
+        membership
+    }
+
+    /// `now` counts from when the machine was made.
+    pub fn handle(&mut self, now: Duration, input: Input) {
+        if self.halted.is_some() {
+            if let Input::Linked(id) = input {
+                self.introduce(id);
+            }
+            return;
+        }
+        self.now = now;
+        self.detector.advance(now);
+        let current = self.view.generation;
+        match input {
+            Input::Tick => self.tick(),
+            Input::Linked(id) => self.introduce(id),
+            Input::Received(_, Message::View(view)) => self.install(view),
+            Input::Received(id, Message::Status(status)) => self.merge(id, status),
+            Input::Closed(id) => {
+                if let Some(rank) = self.view.rank_of(id).filter(|&rank| rank != self.rank) {
+                    self.lose(rank, self.detector.fate_on_closing(rank));
+                }
+            }
+            Input::Fail(generation, failure) if generation == current => self.fail(failure),
+            Input::LinkBroke(generation, rank) if generation == current => {
+                self.broken.entry(rank).or_insert(now + EXPLANATION_TIMEOUT);
+            }
+            Input::Regroup(generation) if generation == current => {
+                self.status.regrouping.get_or_insert(self.rank);
+                self.status.vote.get_or_insert(Vote {
+                    coordinator: 0,
+                    accepted: None,
+                });
+            }
+            Input::Fail(..) | Input::LinkBroke(..) | Input::Regroup(_) => {}
+            Input::Joiners(joiners) => self.joiners = joiners,
+            Input::Leave => self.halt("this process has left it".into()),
+        }
+        if self.halted.is_none() {
+            self.explain_broken_links();
+            self.advertise_joiners();
+            self.regroup();
+        }
+        self.choose_watched();
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        if self.announced.as_ref() != Some(&self.status) {
+            self.announced = Some(self.status.clone());
+            self.outputs
+                .push((None, Message::Status(self.status.clone())));
+        }
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// The members to keep a control connection to.
+    pub fn watched(&self) -> impl Iterator<Item = &Member> {
+        self.detector.watched().map(|rank| &self.view.members[rank])
+    }
+
+    pub fn coordinator(&self) -> usize {
+        self.present().next().unwrap_or(self.rank)
+    }
+
+    fn present(&self) -> impl Iterator<Item = usize> {
+        (0..self.view.members.len()).filter(|rank| !self.status.gone.contains_key(rank))
+    }
+
+    /// Ranks at distances 1, 2, 4, ... keep the group connected through many losses.
+    fn choose_watched(&mut self) {
+        let size = self.view.members.len();
+        let steps = (0..).map(|bit| 1 << bit).take_while(|&step| step < size);
+        let mut ranks: Vec<usize> = steps.map(|step| (self.rank + step) % size).collect();
+        ranks.extend(self.broken.keys());
+        if self.status.vote.is_some() {
+            match self.coordinator() {
+                coordinator if coordinator == self.rank => ranks = self.present().collect(),
+                coordinator => ranks.push(coordinator),
+            }
+        }
+        ranks.retain(|rank| *rank != self.rank && !self.status.gone.contains_key(rank));
+        let ranks = ranks.into_iter().filter(|_| self.halted.is_none());
+        self.detector.watch_only(ranks);
+    }
+
+    fn tick(&mut self) {
+        for rank in self.detector.silent() {
+            self.lose(rank, Fate::Silent);
+        }
+        if self.now >= self.next_beat {
+            self.next_beat = self.now.saturating_add(self.timeout / BEATS);
+            self.announced = None;
+        }
+    }
+
+    fn introduce(&mut self, id: MemberId) {
+        let view = Message::View(View::clone(&self.view));
+        let status = Message::Status(self.status.clone());
+        self.outputs.extend([(Some(id), view), (Some(id), status)]);
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.status.failure.get_or_insert(failure);
+    }
+
+    fn lose(&mut self, rank: usize, fate: Fate) {
+        // The first fate stands: a rank that fell silent may have voted elsewhere before it died.
+        if *self.status.gone.entry(rank).or_insert(fate) == fate && fate != Fate::Left {
+            self.fail(Failure::Lost { rank, fate });
+        }
+    }
+
+    fn halt(&mut self, reason: String) {
+        self.status.gone.entry(self.rank).or_insert(Fate::Left);
+        self.halted.get_or_insert(reason);
+    }
+
+    fn evicted(&mut self) {
+        let (rank, fate) = (self.rank, Fate::Silent);
+        self.fail(Failure::Lost { rank, fate });
+        self.halt(format!(
+            "the others gave {} up for lost. Start it again to rejoin",
+            self.view.name(rank)
+        ));
+    }
+
+    fn merge(&mut self, id: MemberId, theirs: Status) {
+        let sender = self.view.rank_of(id);
+        if let Some(sender) = sender {
+            self.detector.hear(sender);
+        }
+        if theirs.generation < self.view.generation {
+            return self.introduce(id);
+        }
+        let Some(sender) = sender.filter(|sender| !self.status.gone.contains_key(sender)) else {
+            return;
+        };
+        if theirs.generation > self.view.generation || !theirs.is_valid(self.view.members.len()) {
+            return;
+        }
+        if let Some(failure) = theirs.failure {
+            self.fail(failure);
+        }
+        if theirs.gone.contains_key(&self.rank) {
+            return self.evicted();
+        }
+        for (rank, fate) in theirs.gone {
+            self.lose(rank, fate);
+        }
+        self.status.regrouping = self.status.regrouping.or(theirs.regrouping);
+        self.status.joiner_epoch = self.status.joiner_epoch.max(theirs.joiner_epoch);
+        if let Some(count) = theirs.too_few {
+            return self.stop_below_minimum(count);
+        }
+        let progress = |vote: &Vote| (vote.coordinator, vote.accepted.as_ref().map(|p| p.by));
+        if let Some(vote) = theirs.vote
+            && self.votes.get(&sender).map(progress) < Some(progress(&vote))
+        {
+            self.votes.insert(sender, vote);
+        }
+    }
+
+    /// Leaving and regrouping harm nobody until a call turns out to need the rank that did it.
+    fn explain_broken_links(&mut self) {
+        let explain = |(&rank, &deadline): (&usize, &Duration)| {
+            let from = self.rank;
+            match (self.status.gone.get(&rank), self.status.regrouping) {
+                (Some(&fate), _) => Some(Failure::Lost { rank, fate }),
+                (None, Some(rank)) => Some(Failure::Regrouped { rank }),
+                (None, None) => {
+                    (self.now >= deadline).then_some(Failure::Unreachable { rank, from })
+                }
+            }
+        };
+        if let Some(failure) = self.broken.iter().find_map(explain) {
+            self.fail(failure);
+        }
+    }
+
+    fn new_joiners(&self) -> impl Iterator<Item = &Member> {
+        let is_new = |joiner: &&Member| self.view.rank_of(joiner.id).is_none();
+        self.joiners.iter().filter(is_new)
+    }
+
+    fn advertise_joiners(&mut self) {
+        let waiting = self.new_joiners().next().is_some();
+        if self.coordinator() == self.rank && waiting != (self.status.joiner_epoch % 2 == 1) {
+            self.status.joiner_epoch = self.status.joiner_epoch.saturating_add(1);
+        }
+    }
+
+    fn regroup(&mut self) {
+        let coordinator = self.coordinator();
+        let Some(vote) = &mut self.status.vote else {
+            return;
+        };
+        vote.coordinator = coordinator;
+        let offer = self
+            .votes
+            .get(&coordinator)
+            .and_then(|v| v.accepted.as_ref());
+        if let Some(proposal) = offer.filter(|proposal| proposal.by == coordinator) {
+            vote.accepted = Some(proposal.clone());
+        }
+        let vote = vote.clone();
+        if self.has_quorum() && coordinator == self.rank {
+            self.coordinate(vote);
+        }
+    }
+
+    /// Halts if the ranks that are left may not decide for the group.
+    fn has_quorum(&mut self) -> bool {
+        let gone = self.status.gone.iter();
+        let silent = gone.filter_map(|(&rank, &fate)| (fate == Fate::Silent).then_some(rank));
+        let silent: Vec<usize> = silent.collect();
+        let (present, size) = (self.present().count(), self.view.members.len());
+        if silent.is_empty() || 2 * present > size {
+            return true;
+        }
+        self.halt(format!(
+            "only {present} of {size} ranks are in touch, which is no majority, and {} may still be \
+             training on the other side of a network fault. Restart from the last checkpoint",
+            list_ranks(&silent)
+        ));
+        false
+    }
+
+    fn coordinate(&mut self, mine: Vote) {
+        let me = self.rank;
+        self.votes.insert(me, mine);
+        let vote_for_me = |rank| self.votes.get(&rank).filter(|v| v.coordinator == me);
+        let Some(votes) = self.present().map(vote_for_me).collect::<Option<Vec<_>>>() else {
+            return;
+        };
+        let accepted = || votes.iter().filter_map(|vote| vote.accepted.as_ref());
+        let view = match accepted().max_by_key(|proposal| proposal.by) {
+            Some(latest) if latest.by == me => {
+                if accepted().filter(|proposal| proposal.by == me).count() == votes.len() {
+                    self.install(latest.view.clone());
+                }
+                return;
+            }
+            // An earlier coordinator may have had this view agreed, so no other will do.
+            Some(latest) => latest.view.clone(),
+            None => {
+                let survivors = self.present().map(|rank| &self.view.members[rank]);
+                let members = survivors.chain(self.new_joiners()).take(MAX_RANKS);
+                let view = View::new(self.view.generation + 1, members.cloned().collect());
+                if view.members.len() < self.min_ranks.unwrap_or(self.view.members.len()) {
+                    return self.stop_below_minimum(view.members.len());
+                }
+                view
+            }
+        };
+        let vote = Vote {
+            coordinator: me,
+            accepted: Some(Proposal { by: me, view }),
+        };
+        self.status.vote = Some(vote.clone());
+        self.coordinate(vote);
+    }
+
+    fn stop_below_minimum(&mut self, count: usize) {
+        self.status.too_few = Some(count);
+        let gone: Vec<usize> = self.status.gone.keys().copied().collect();
+        let left = format!("losing {} leaves {count}", list_ranks(&gone));
+        self.halt(match self.min_ranks {
+            Some(minimum) => format!(
+                "{left}, below the minimum of {minimum} ranks. Restart from the last checkpoint"
+            ),
+            None => format!(
+                "{left}, and no minimum number of ranks is set. Set BURN_DDP_MIN_RANKS to go on \
+                 with fewer"
+            ),
+        });
+    }
+
+    fn install(&mut self, view: View) {
+        if view.generation <= self.view.generation || !view.is_valid() {
+            return;
+        }
+        let Some(rank) = view.rank_of(self.view.members[self.rank].id) else {
+            return self.evicted();
+        };
+        let fresh = Status {
+            generation: view.generation,
+            ..Status::default()
+        };
+        let old_status = std::mem::replace(&mut self.status, fresh);
+        let old_view = std::mem::replace(&mut self.view, Arc::new(view.clone()));
+        self.rank = rank;
+        self.votes.clear();
+        self.broken.clear();
+        self.detector.watch_only(std::iter::empty());
+        self.outputs.push((None, Message::View(view)));
+        // Members lost since the view was proposed fail the new generation from its start.
+        for (old_rank, fate) in old_status.gone {
+            if let Some(rank) = self.view.rank_of(old_view.members[old_rank].id) {
+                self.fail(Failure::Lost { rank, fate });
+                self.lose(rank, fate);
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What members tell each other.
+
+use std::{collections::BTreeMap, fmt::Display, net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Report, View};
+use crate::Error;
+
+/// The longest text in a message, in bytes. Senders cut theirs to it.
+pub(crate) const MAX_TEXT: usize = 16 << 10;
+
+/// A frame on a control connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Packet {
+    Membership(Message),
+    Report(Report),
+    /// The sender has no more use for this connection. Its end does not mean a death.
+    Release,
+}
+
+/// Both messages state facts that only accumulate, so they can be lost, repeated or reordered.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// This view has been agreed.
+    View(View),
+    Status(Status),
+}
+
+/// All that a member knows of its generation. It is sent on every change, and as the heartbeat.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub generation: u64,
+    /// The first thing that went wrong.
+    pub failure: Option<Failure>,
+    /// Ranks that will not be in the next generation.
+    pub gone: BTreeMap<usize, Fate>,
+    /// A rank that has asked to regroup.
+    pub regrouping: Option<usize>,
+    /// Odd while joiners wait. The coordinator counts it up.
+    pub joiner_epoch: u32,
+    /// The number of ranks that were left when that proved too few to go on.
+    pub too_few: Option<usize>,
+    /// The sender's own, once it has asked to regroup.
+    pub vote: Option<Vote>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Fate {
+    /// Its host closed or refused its connections.
+    Dead,
+    /// It may be alive, and may have others with it.
+    Silent,
+    /// It said goodbye.
+    Left,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Vote {
+    /// The sender will accept no proposal from a lower rank than this.
+    pub coordinator: usize,
+    pub accepted: Option<Proposal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Proposal {
+    pub by: usize,
+    pub view: View,
+}
+
+/// What ended a generation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Failure {
+    Lost { rank: usize, fate: Fate },
+    Unreachable { rank: usize, from: usize },
+    Regrouped { rank: usize },
+    Aborted { rank: usize, reason: String },
+    Mismatch(String),
+    Timeout(String),
+}
+
+/// A frame to a process that has asked to join. Its own frames are empty, and ask for news.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Admission {
+    Start(View),
+    /// Stay on the line. The text says what for.
+    Wait(String),
+    /// The job is running: ask this member.
+    Redirect(SocketAddr),
+    /// Call again later: the last job at this address is ending.
+    Later,
+    /// The rank is in use, unless news of its leaving is still on its way.
+    Taken(String),
+    Refused(String),
+}
+
+impl Status {
+    /// Whether everything in it makes sense in a generation of `size` ranks.
+    pub fn is_valid(&self, size: usize) -> bool {
+        let failure = self.failure.iter().all(|failure| match failure {
+            Failure::Lost { rank, .. } | Failure::Regrouped { rank } => *rank < size,
+            Failure::Unreachable { rank, from } => *rank < size && *from < size,
+            Failure::Aborted { rank, reason } => *rank < size && reason.len() <= MAX_TEXT,
+            Failure::Mismatch(text) | Failure::Timeout(text) => text.len() <= MAX_TEXT,
+        });
+        let vote = self.vote.iter().all(|vote| {
+            let follows = |view: &View| view.is_valid() && view.generation == self.generation + 1;
+            let mut accepted = vote.accepted.iter();
+            vote.coordinator < size
+                && accepted.all(|p| p.by <= vote.coordinator && follows(&p.view))
+        });
+        let mut ranks = self.gone.keys().chain(&self.regrouping);
+        failure && vote && ranks.all(|&rank| rank < size)
+    }
+}
+
+impl Failure {
+    pub fn to_error(&self, view: &View, silence: Duration, call: Option<&dyn Display>) -> Error {
+        let during = call.map_or(String::new(), |call| format!(" during {call}"));
+        let host = |rank: usize| view.members[rank].host.clone();
+        let failed = |rank: usize, what: String| Error::PeerFailed {
+            rank,
+            host: host(rank),
+            what,
+        };
+        let aborted = |rank: usize, reason: String| Error::Aborted {
+            rank,
+            host: host(rank),
+            reason,
+        };
+        match *self {
+            Self::Lost { rank, fate } => failed(
+                rank,
+                match fate {
+                    Fate::Dead => format!("died{during}; its own output should say why"),
+                    Fate::Silent => format!(
+                        "stopped answering{during}: no heartbeat for {silence:?}. It is frozen, or \
+                         cut off at {}",
+                        view.members[rank].address
+                    ),
+                    Fate::Left => format!(
+                        "left the group while it was still needed{during}; every rank must make \
+                         the same calls"
+                    ),
+                },
+            ),
+            Self::Unreachable { rank, from } => failed(
+                rank,
+                format!(
+                    "is alive, but its link to {} broke{during}; check the network between them, \
+                     and that neither dropped its handle early",
+                    view.name(from)
+                ),
+            ),
+            Self::Regrouped { rank } => aborted(
+                rank,
+                format!("it began to regroup while it was still needed{during}"),
+            ),
+            Self::Aborted { rank, ref reason } => aborted(rank, reason.clone()),
+            Self::Mismatch(ref text) => Error::Mismatch(text.clone()),
+            Self::Timeout(ref text) => Error::Timeout(text.clone()),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The control plane: who is in the group, who is alive, and what went wrong first.
+//!
+//! It has a thread and connections of its own, so it works however busy or stuck the calls are.
+
+mod detector;
+mod driver;
+mod lobby;
+mod membership;
+mod message;
+mod node;
+mod peers;
+mod report;
+mod view;
+
+pub(crate) use driver::ControlThread;
+pub(crate) use message::{Admission, Failure, MAX_TEXT};
+pub(crate) use node::{Command, LaneRecord, Node};
+pub(crate) use report::{History, Report, Survey};
+pub(crate) use view::{Application, MAX_HOST_NAME, MAX_RANKS, Member, MemberId, View, list_ranks};

@@ -1,0 +1,213 @@
+//! What the control thread shares with the threads that make calls.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fmt::Display,
+    net::TcpListener,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, Weak,
+        atomic::{AtomicU64, Ordering},
+        mpsc::Sender,
+    },
+    time::Duration,
+};
+
+use mio::{Waker, net::TcpStream};
+
+use super::{Failure, History, Report, View, membership::Input};
+use crate::{
+    Error, GroupConfig, Result,
+    call::Call,
+    net::{Credentials, LinkKey},
+    system::{lock, wait_until},
+};
+
+/// How long ranks get to answer a request for their last calls.
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(crate) enum Command {
+    Input(Input),
+    /// Starts this round of reports, unless somebody already has.
+    Survey(u64),
+    Listen(Vec<TcpListener>),
+}
+
+/// How the control thread sees a lane.
+pub(crate) struct LaneRecord {
+    pub id: u64,
+    pub generation: u64,
+    pub history: Mutex<History<Call>>,
+    pub waker: Waker,
+}
+
+/// The control thread's latest conclusions.
+pub(crate) struct State {
+    pub view: Arc<View>,
+    pub rank: usize,
+    pub failure: Option<Failure>,
+    pub halted: Option<String>,
+    pub gone: BTreeSet<usize>,
+    pub is_coordinator: bool,
+    pub has_joiners: bool,
+    /// Whether every control connection that this rank should dial is up.
+    pub is_linked: bool,
+    pub reports: BTreeMap<usize, Report>,
+    /// Data links that peers have dialled, until a lane collects them.
+    pub mailbox: HashMap<LinkKey, TcpStream>,
+    pub lanes: Vec<Weak<LaneRecord>>,
+}
+
+impl State {
+    fn is_healthy(&self, generation: u64) -> bool {
+        self.view.generation == generation && self.failure.is_none() && self.halted.is_none()
+    }
+
+    pub fn live_lanes(&self) -> impl Iterator<Item = Arc<LaneRecord>> {
+        self.lanes.iter().filter_map(Weak::upgrade)
+    }
+
+    pub fn round(&self) -> u64 {
+        self.reports.get(&self.rank).map_or(0, |own| own.round)
+    }
+}
+
+/// This process as a member of the group.
+pub(crate) struct Node {
+    pub config: GroupConfig,
+    pub credentials: Credentials,
+    pub bytes_sent: AtomicU64,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// The generation in which calls may run, if any, for a check that takes no lock.
+    healthy: AtomicU64,
+    commands: Sender<Command>,
+    waker: Waker,
+}
+
+impl Node {
+    pub(super) fn new(
+        config: GroupConfig,
+        credentials: Credentials,
+        (view, rank): (Arc<View>, usize),
+        (commands, waker): (Sender<Command>, Waker),
+    ) -> Self {
+        Self {
+            config,
+            credentials,
+            bytes_sent: AtomicU64::new(0),
+            healthy: AtomicU64::new(view.generation),
+            state: Mutex::new(State {
+                view,
+                rank,
+                failure: None,
+                halted: None,
+                gone: BTreeSet::new(),
+                is_coordinator: rank == 0,
+                has_joiners: false,
+                is_linked: false,
+                reports: BTreeMap::new(),
+                mailbox: HashMap::new(),
+                lanes: Vec::new(),
+            }),
+            changed: Condvar::new(),
+            commands,
+            waker,
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Lets everyone who waits see a change. Lanes are only woken for what concerns them.
+    pub(super) fn publish(&self, state: &State, wake_lanes: bool) {
+        let generation = state.view.generation;
+        let healthy = state.is_healthy(generation).then_some(generation);
+        let healthy = healthy.unwrap_or(u64::MAX);
+        if self.healthy.swap(healthy, Ordering::AcqRel) != healthy || wake_lanes {
+            for lane in state.live_lanes() {
+                // A lane that is not woken looks again by itself a moment later.
+                let _ = lane.waker.wake();
+            }
+        }
+        self.changed.notify_all();
+    }
+
+    /// Waits until `ready`, or until this process is out of the group, for `timeout` at most.
+    pub fn wait(&self, timeout: Duration, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let done = |state: &mut State| state.halted.is_some() || ready(state);
+        wait_until(&self.changed, self.state(), timeout, done)
+    }
+
+    pub fn command(&self, command: Command) {
+        // Once the control thread has ended, `halted` answers every question.
+        if self.commands.send(command).is_ok() {
+            let _ = self.waker.wake();
+        }
+    }
+
+    pub fn is_healthy(&self, generation: u64) -> bool {
+        self.healthy.load(Ordering::Acquire) == generation
+    }
+
+    /// Why calls of this generation fail, if they do.
+    pub fn check(&self, generation: u64, call: Option<&dyn Display>) -> Result<()> {
+        if self.is_healthy(generation) {
+            return Ok(());
+        }
+        let state = self.state();
+        let silence = self.config.heartbeat_timeout;
+        Err(match (&state.failure, &state.halted) {
+            _ if state.view.generation != generation => Error::InvalidArgument(format!(
+                "this handle is from generation {generation}, and the group has regrouped since; \
+                 make subgroups again after each regroup"
+            )),
+            (Some(failure), _) => failure.to_error(&state.view, silence, call),
+            (None, reason) => Error::Regroup(reason.clone().unwrap_or_default()),
+        })
+    }
+
+    /// Ends the generation, unless something else already has, and returns once peers are told.
+    pub fn fail(&self, generation: u64, failure: Failure) {
+        self.tell_and_await_failure(generation, Input::Fail(generation, failure));
+    }
+
+    /// Reports a broken data link, and returns once the generation has failed for the right reason.
+    pub fn link_broke(&self, generation: u64, rank: usize) {
+        self.tell_and_await_failure(generation, Input::LinkBroke(generation, rank));
+    }
+
+    fn tell_and_await_failure(&self, generation: u64, input: Input) {
+        self.command(Command::Input(input));
+        let timeout = self.config.heartbeat_timeout.max(Duration::from_secs(60));
+        drop(self.wait(timeout, |state| !state.is_healthy(generation)));
+    }
+
+    pub fn vote_to_regroup(&self, generation: u64) {
+        self.command(Command::Input(Input::Regroup(generation)));
+    }
+
+    pub fn leave(&self) {
+        self.command(Command::Input(Input::Leave));
+    }
+
+    /// Asks every rank for its last calls, and gives the answers that came in time.
+    pub fn survey(&self) -> BTreeMap<usize, Report> {
+        let (round, generation, was_healthy) = {
+            let state = self.state();
+            let generation = state.view.generation;
+            (state.round() + 1, generation, state.is_healthy(generation))
+        };
+        self.command(Command::Survey(round));
+        let state = self.wait(SURVEY_TIMEOUT, |state| {
+            let answered = |rank| state.reports.get(&rank).is_some_and(|r| r.round >= round);
+            let mut ranks = 0..state.view.members.len();
+            state.view.generation != generation
+                || state.is_healthy(generation) != was_healthy
+                || ranks.all(|rank| answered(rank) || state.gone.contains(&rank))
+        });
+        let mut reports = state.reports.clone();
+        reports.retain(|_, report| report.round >= round && report.generation == generation);
+        reports
+    }
+}

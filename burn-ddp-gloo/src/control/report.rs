@@ -1,0 +1,177 @@
+//! Each rank's last calls, and what they tell about a group that is stuck.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt::Write,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{View, view::list_ranks};
+use crate::call::{Call, Kind, Signature};
+
+/// Calls remembered per lane.
+const REMEMBERED: usize = 4;
+/// Lanes in one report.
+pub(super) const MAX_LANES: usize = 64;
+
+/// What one rank has done on one lane.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct History<C = Call<String>> {
+    /// Oldest first.
+    pub calls: VecDeque<C>,
+    /// Whether the last of them is still running.
+    pub is_running: bool,
+    /// Collectives begun.
+    pub collectives: u64,
+    /// Messages begun, by destination.
+    pub sent: BTreeMap<usize, u64>,
+}
+
+impl History<Call> {
+    pub fn new() -> Self {
+        Self {
+            calls: VecDeque::with_capacity(REMEMBERED),
+            is_running: false,
+            collectives: 0,
+            sent: BTreeMap::new(),
+        }
+    }
+
+    pub fn begin(&mut self, call: Call) {
+        if self.calls.len() == REMEMBERED {
+            self.calls.pop_front();
+        }
+        self.calls.push_back(call);
+        self.is_running = true;
+    }
+
+    pub fn to_wire(&self) -> History {
+        History {
+            calls: self.calls.iter().map(Call::to_wire).collect(),
+            is_running: self.is_running,
+            collectives: self.collectives,
+            sent: self.sent.clone(),
+        }
+    }
+}
+
+impl History {
+    pub fn running(&self) -> Option<&Call<String>> {
+        self.calls.back().filter(|_| self.is_running)
+    }
+
+    pub fn find(&self, signature: &Signature) -> Option<&Call<String>> {
+        self.calls.iter().find(|call| call.signature == *signature)
+    }
+}
+
+/// A rank's histories. A report of a new round floods, and makes every rank send its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub generation: u64,
+    pub round: u64,
+    pub rank: usize,
+    pub lanes: BTreeMap<u64, History>,
+}
+
+/// The answers to one round, for the members of one lane.
+pub(crate) struct Survey<'a> {
+    pub view: &'a View,
+    /// The rank in the whole group of each rank of the lane.
+    pub members: &'a [usize],
+    pub lane: u64,
+    pub reports: BTreeMap<usize, Report>,
+}
+
+impl Survey<'_> {
+    pub fn history(&self, rank: usize) -> Option<&History> {
+        self.reports.get(&self.members[rank])?.lanes.get(&self.lane)
+    }
+
+    /// Whether the rank answered, and no longer has this lane.
+    pub fn has_closed(&self, rank: usize) -> bool {
+        let report = self.reports.get(&self.members[rank]);
+        let complete = report.filter(|report| report.lanes.len() < MAX_LANES);
+        complete.is_some_and(|report| !report.lanes.contains_key(&self.lane))
+    }
+
+    /// Names the ranks that a call is waiting for. `blocked_on` is whose data it needs just now.
+    pub fn late(&self, call: &Signature, blocked_on: usize) -> String {
+        let is_late = |&rank: &usize| {
+            let history = self.history(rank);
+            call.kind.is_collective() && history.is_none_or(|h| h.collectives <= call.sequence)
+        };
+        let late: Vec<usize> = (0..self.members.len()).filter(is_late).collect();
+        match late.is_empty() {
+            true => self.name(&[blocked_on]),
+            false => self.name(&late),
+        }
+    }
+
+    pub fn name(&self, ranks: &[usize]) -> String {
+        let mut ranks: Vec<usize> = ranks.iter().map(|&rank| self.members[rank]).collect();
+        ranks.sort_unstable();
+        if ranks.len() > 4 {
+            return list_ranks(&ranks);
+        }
+        let names: Vec<String> = ranks.iter().map(|&rank| self.view.name(rank)).collect();
+        names.join(", ")
+    }
+
+    /// One line for each set of ranks with the same last calls.
+    pub fn table(&self) -> String {
+        let mut rows: Vec<(String, Vec<usize>)> = Vec::new();
+        for rank in 0..self.members.len() {
+            let row = self.row(rank);
+            match rows.iter_mut().find(|(other, _)| *other == row) {
+                Some((_, ranks)) => ranks.push(rank),
+                None => rows.push((row, vec![rank])),
+            }
+        }
+        let mut text = String::new();
+        let begun = (0..self.members.len()).filter_map(|rank| self.history(rank));
+        let begun: Vec<u64> = begun.map(|history| history.collectives).collect();
+        if let Some(first) = begun.iter().min().filter(|_| rows.len() > 1) {
+            let _ = write!(text, "The ranks part ways at collective #{first}. ");
+        }
+        text.push_str("Last calls, oldest first:");
+        for (row, ranks) in rows {
+            let _ = write!(text, "\n  {}: {row}", self.name(&ranks));
+        }
+        text
+    }
+
+    fn row(&self, rank: usize) -> String {
+        let Some(history) = self.history(rank) else {
+            return match self.has_closed(rank) {
+                true => "does not have this group open".into(),
+                false => "no answer".into(),
+            };
+        };
+        let calls: Vec<String> = history.calls.iter().map(Call::to_string).collect();
+        let now = match history.running() {
+            Some(_) => "still in it",
+            None => "finished, and not in a call now",
+        };
+        format!("{} ({now})", calls.join(", "))
+    }
+
+    /// The peer's call, if neither it nor this rank's send or receive can ever finish.
+    pub fn deadlock(&self, me: usize, mine: &History) -> Option<&Call<String>> {
+        let call = mine.running()?.signature;
+        let peer = call.peer as usize;
+        let theirs = self.history(peer)?;
+        let other = theirs.running()?;
+        let sent = |history: &History, to: usize| history.sent.get(&to).copied().unwrap_or(0);
+        let needs_me = match other.signature.kind {
+            Kind::Send => false,
+            Kind::Receive => {
+                other.signature.peer as usize == me && other.signature.sequence >= sent(mine, peer)
+            }
+            _ => other.signature.sequence >= mine.collectives,
+        };
+        let needs_them = call.kind == Kind::Send || call.sequence >= sent(theirs, me);
+        (needs_me && needs_them).then_some(other)
+    }
+}

@@ -1,0 +1,209 @@
+//! Making groups: the first generation, later ones, and subgroups.
+
+use std::{
+    net::{Ipv4Addr, TcpListener},
+    sync::Arc,
+    time::Instant,
+};
+
+use super::{Core, Group};
+use crate::{
+    Error, GroupConfig, Result,
+    call::{Kind, Label, Signature, hash64},
+    control::{MAX_RANKS, list_ranks},
+    element::DataType,
+    lane::{Caller, Lane, MAIN_LANE, Roster},
+    net::address::bind,
+    rendezvous,
+    system::{lock, random, refused, warn},
+};
+
+impl Group {
+    /// Joins the group that the environment describes: see [`GroupConfig::from_env`].
+    pub fn from_env() -> Result<Self> {
+        GroupConfig::from_env()?.connect()
+    }
+
+    /// Makes all the ranks of a group in this process, one for each thread that will use them.
+    pub fn local(world_size: usize) -> Result<Vec<Self>> {
+        Self::local_with(world_size, |config| config)
+    }
+
+    /// Like [`local`](Self::local), with a say in each rank's configuration.
+    pub fn local_with(
+        world_size: usize,
+        configure: impl Fn(GroupConfig) -> GroupConfig,
+    ) -> Result<Vec<Self>> {
+        if !(1..=MAX_RANKS).contains(&world_size) {
+            return Err(Error::Config(format!(
+                "the world size is {world_size}, and must be from 1 to {MAX_RANKS}"
+            )));
+        }
+        let door = bind((Ipv4Addr::LOCALHOST, 0).into()).map_err(refused("listen on loopback"))?;
+        let port = door.local_addr().map_err(refused("find a port"))?.port();
+        let secret: u128 = random().map_err(refused("make a secret"))?;
+        let subscriber = tracing::dispatcher::get_default(Clone::clone);
+        let mut door = Some(door);
+        std::thread::scope(|scope| {
+            let start = |rank| {
+                let config = GroupConfig::new(rank, world_size, "127.0.0.1", port);
+                let config = configure(config.with_secret(format!("{secret:x}")));
+                let (door, subscriber) = (door.take(), &subscriber);
+                let connect =
+                    move || crate::system::report_to(subscriber, || Self::connect(config, door));
+                std::thread::Builder::new().spawn_scoped(scope, connect)
+            };
+            let threads: Vec<_> = (0..world_size).map(start).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<_>>| {
+                let outcome = thread.map_err(refused("start a thread"))?.join();
+                outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            threads.into_iter().map(finish).collect()
+        })
+    }
+
+    pub(crate) fn connect(config: GroupConfig, door: Option<TcpListener>) -> Result<Self> {
+        let seat = Arc::new(rendezvous::join(config, door)?);
+        let state = seat.control.node.state();
+        let roster = Roster::whole(state.view.clone(), state.rank);
+        drop(state);
+        let joined_late = roster.view.generation > 0;
+        let core = Core::new(seat, Arc::new(roster), joined_late);
+        if let Err(error) = core.open_lane() {
+            if !core.should_regroup_after(&error) {
+                return Err(error);
+            }
+            core.regroup()?;
+        }
+        Ok(Self::owning(core))
+    }
+
+    /// Moves on to the next generation: after a failure or an abort, or to take in joiners.
+    ///
+    /// Every live member must call it, and it waits for those that are busy. Survivors keep their
+    /// order and come first; joiners come last. This handle and its clones stay valid, but
+    /// subgroups do not. Losing members is only allowed down to the configured minimum.
+    ///
+    /// A call that failed here may have finished on other ranks.
+    pub fn regroup(&self) -> Result<()> {
+        if self.core.roster().lane != MAIN_LANE {
+            let advice = "a subgroup cannot regroup: regroup the whole group, then make it again";
+            return Err(Error::InvalidArgument(advice.into()));
+        }
+        let _turn = self.core.queue.take_turn();
+        self.core.regroup()
+    }
+
+    /// Makes a group of some of the ranks, which are numbered in the order listed.
+    ///
+    /// Every rank must call it with the same list; those not on it get `None`. The subgroup's calls
+    /// are ordered independently of this group's, but a failure in either is a failure of both, and
+    /// errors name ranks as the whole group numbers them.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        let list = Label::new(format!("ranks {ranks:?}").into());
+        let signature = Signature::new(Kind::Subgroup, DataType::U8, ranks.len());
+        self.on_lane(|lane, caller| {
+            let (parent, sequence) = (lane.roster().clone(), lane.sequence());
+            let label = Some(&list);
+            lane.run_collective(signature, Caller { label, ..caller }, |c| c.barrier())?;
+            let size = parent.members.len();
+            let mut is_listed = vec![false; size];
+            let mut is_new =
+                |&rank: &usize| rank < size && !std::mem::replace(&mut is_listed[rank], true);
+            if ranks.is_empty() || !ranks.iter().all(&mut is_new) {
+                return Err(Error::InvalidArgument(format!(
+                    "{ranks:?} is not a subgroup of {size} ranks: list at least one, none twice"
+                )));
+            }
+            let Some(rank) = ranks.iter().position(|&rank| rank == parent.rank) else {
+                return Ok(None);
+            };
+            let roster = Roster {
+                view: parent.view.clone(),
+                lane: hash64(bytemuck::bytes_of(&[parent.lane, sequence])),
+                members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
+                rank,
+            };
+            let core = Core::new(self.core.seat.clone(), Arc::new(roster), self.joined_late());
+            core.open_lane()?;
+            Ok(Some(Self::owning(core)))
+        })
+    }
+}
+
+impl Core {
+    fn open_lane(&self) -> Result<()> {
+        let roster = self.roster();
+        let (lane, link) = Lane::open(self.node(), &roster)?;
+        let (generation, size) = (roster.view.generation, roster.members.len());
+        tracing::debug!(generation, rank = roster.rank, size, ?link, "linked");
+        *lock(&self.lane) = Some(lane);
+        *lock(&self.link) = link;
+        Ok(())
+    }
+
+    fn should_regroup_after(&self, error: &Error) -> bool {
+        error.is_peer_failure() && self.node().config.min_ranks.is_some()
+    }
+
+    /// Agrees on views until one lasts long enough for its links to be made.
+    fn regroup(&self) -> Result<()> {
+        let mut first_failure = None;
+        loop {
+            // Closing the links tells any rank that still waits on this one in a call.
+            *lock(&self.lane) = None;
+            let roster = self.agree_on_next_view()?;
+            *lock(&self.roster) = Arc::new(roster);
+            match self.open_lane() {
+                Err(error) if self.should_regroup_after(&error) => {
+                    let since = first_failure.get_or_insert_with(Instant::now);
+                    if since.elapsed() > self.node().config.rendezvous_timeout {
+                        return Err(error);
+                    }
+                }
+                // It stood for a faster rank, which has ended it already. The next call says so.
+                Err(Error::Aborted { .. } | Error::Mismatch(_)) => return Ok(()),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn agree_on_next_view(&self) -> Result<Roster> {
+        let (node, old) = (self.node(), self.roster());
+        let generation = old.view.generation;
+        node.vote_to_regroup(generation);
+        let (started, timeout) = (Instant::now(), node.config.collective_timeout);
+        let mut until = node.config.slow_warning.min(timeout);
+        loop {
+            let remaining = until.saturating_sub(started.elapsed());
+            let state = node.wait(remaining, |state| state.view.generation > generation);
+            if let Some(reason) = &state.halted {
+                return Err(Error::Regroup(reason.clone()));
+            }
+            if state.view.generation > generation {
+                return Ok(Roster::whole(state.view.clone(), state.rank));
+            }
+            let gone = state.gone.clone();
+            drop(state);
+
+            let survey = old.survey(node);
+            let is_late = |rank: &usize| !gone.contains(rank) && !survey.has_closed(*rank);
+            let late: Vec<usize> = (0..old.members.len()).filter(is_late).collect();
+            let (name, waited) = (old.view.name(old.rank), started.elapsed());
+            let whom = match late.is_empty() {
+                true => list_ranks(&old.members),
+                false => survey.name(&late),
+            };
+            let text = format!("{name} has waited {waited:.1?} for {whom} to regroup");
+            if node.state().view.generation > generation {
+                continue;
+            }
+            if until == timeout {
+                node.leave();
+                return Err(Error::Regroup(format!("{text}, and gives up")));
+            }
+            warn(&text);
+            until = until.saturating_mul(2).min(timeout);
+        }
+    }
+}

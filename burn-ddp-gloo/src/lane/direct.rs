@@ -1,0 +1,94 @@
+//! Send and receive, on links of their own that the sender dials when it first needs one.
+
+use super::{Lane, waiter::Waiter};
+use crate::{
+    algorithm::{Blocked, Merge, Stop, Wait, Wire},
+    call::{Header, Kind, Signature},
+    link::{Link, Links},
+};
+
+/// The links for send and receive, by the rank at the other end.
+pub(super) struct DirectLinks {
+    outgoing: Vec<Option<Box<dyn Link>>>,
+    incoming: Vec<Option<Box<dyn Link>>>,
+    /// Messages begun, by source.
+    pub received: Vec<u64>,
+}
+
+impl DirectLinks {
+    pub fn new(size: usize) -> Self {
+        Self {
+            outgoing: (0..size).map(|_| None).collect(),
+            incoming: (0..size).map(|_| None).collect(),
+            received: vec![0; size],
+        }
+    }
+}
+
+/// While a send is blocked it takes in what others send, so that ranks which all send before they
+/// receive do not wait for each other for ever.
+struct Hoarder<'a> {
+    waiter: &'a mut Waiter,
+    incoming: &'a mut Links,
+}
+
+impl Wait for Hoarder<'_> {
+    fn idle(&mut self, links: &mut Links, blocked: Blocked) -> Result<(), Stop> {
+        let mut took_some = false;
+        for (peer, slot) in self.incoming.iter_mut().enumerate() {
+            if slot.is_none() {
+                *slot = self.waiter.collect(peer, true)?.map(boxed);
+            }
+            took_some |= slot.as_mut().is_some_and(|link| link.hoard());
+        }
+        match took_some {
+            true => Ok(()),
+            false => self.waiter.idle(links, blocked),
+        }
+    }
+
+    fn progressed(&mut self) {
+        self.waiter.progressed();
+    }
+}
+
+fn boxed(link: impl Link + 'static) -> Box<dyn Link> {
+    Box::new(link)
+}
+
+impl Lane {
+    /// Gives the number of payload bytes sent.
+    pub(super) fn transmit(&mut self, to: usize, header: Header, data: &[u8]) -> Result<u64, Stop> {
+        let DirectLinks {
+            outgoing, incoming, ..
+        } = &mut self.direct;
+        if outgoing[to].is_none() {
+            outgoing[to] = Some(boxed(self.waiter.dial(to, true)?));
+        }
+        let waiter = &mut self.waiter;
+        let mut wire = Wire {
+            links: outgoing,
+            wait: &mut Hoarder { waiter, incoming },
+            header,
+            sent: 0,
+        };
+        wire.give(to, data)?;
+        Ok(wire.sent)
+    }
+
+    pub(super) fn take_in(&mut self, call: Signature, data: &mut [u8]) -> Result<(), Stop> {
+        let from = call.peer as usize;
+        if self.direct.incoming[from].is_none() {
+            self.direct.incoming[from] = Some(boxed(self.waiter.accept(from, true)?));
+        }
+        let kind = Kind::Send;
+        let matching_send = Signature { kind, ..call }.with_peer(self.topology.rank);
+        let mut wire = Wire {
+            links: &mut self.direct.incoming,
+            wait: &mut self.waiter,
+            header: matching_send.encode(),
+            sent: 0,
+        };
+        wire.take(from, data, Merge::Replace)
+    }
+}

@@ -1,0 +1,237 @@
+//! The data plane of one group in one generation: its links, and the calls that run on them.
+
+mod direct;
+mod setup;
+mod waiter;
+
+use std::sync::{Arc, atomic::Ordering};
+
+use crate::{
+    Error, LinkKind, Result,
+    algorithm::{Collective, Stop, Topology, Tuning, Wire},
+    call::{Call, Header, Kind, Label, Signature, shorten},
+    control::{Failure, MAX_TEXT, Member, Node, Survey, View},
+    element::DataType,
+    link::Link,
+    system::{lock, refused},
+};
+use direct::DirectLinks;
+use waiter::Waiter;
+
+/// The lane of the whole group. Subgroups' lanes have ids derived from their parents'.
+pub(crate) const MAIN_LANE: u64 = 0;
+
+/// Who is on a lane.
+pub(crate) struct Roster {
+    pub view: Arc<View>,
+    pub lane: u64,
+    /// The rank in the whole group of each rank of the lane.
+    pub members: Vec<usize>,
+    /// This process's rank in the lane.
+    pub rank: usize,
+}
+
+impl Roster {
+    pub fn whole(view: Arc<View>, rank: usize) -> Self {
+        Self {
+            members: (0..view.members.len()).collect(),
+            view,
+            lane: MAIN_LANE,
+            rank,
+        }
+    }
+
+    pub fn member(&self, rank: usize) -> &Member {
+        &self.view.members[self.members[rank]]
+    }
+
+    fn ranks_on_this_host(&self) -> usize {
+        let here = self.member(self.rank).host_key;
+        self.view
+            .members
+            .iter()
+            .filter(|m| m.host_key == here)
+            .count()
+    }
+
+    pub fn survey(&self, node: &Node) -> Survey<'_> {
+        Survey {
+            view: &self.view,
+            members: &self.members,
+            lane: self.lane,
+            reports: node.survey(),
+        }
+    }
+
+    /// Ends the generation in this rank's name.
+    pub fn abort(&self, node: &Node, reason: &str) {
+        let failure = Failure::Aborted {
+            rank: self.members[self.rank],
+            reason: shorten(reason, MAX_TEXT).into(),
+        };
+        node.fail(self.view.generation, failure);
+    }
+}
+
+/// How a call is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller<'a> {
+    pub label: Option<&'a Label>,
+    /// Whether it is on the user's own thread, which has nothing better to do than wait.
+    pub may_spin: bool,
+}
+
+pub(crate) struct Lane {
+    waiter: Waiter,
+    topology: Topology,
+    links: Vec<Option<Box<dyn Link>>>,
+    direct: DirectLinks,
+}
+
+impl Lane {
+    /// Returns once every rank of the roster has its links. If it fails, so does the generation.
+    pub fn open(node: &Arc<Node>, roster: &Arc<Roster>) -> Result<(Self, LinkKind)> {
+        let waiter = Waiter::new(node.clone(), roster.clone()).map_err(refused("create a poll"));
+        let waiter = waiter.inspect_err(|error| roster.abort(node, &error.to_string()))?;
+        let size = roster.members.len();
+        let hosts: Vec<u64> = (0..size).map(|rank| roster.member(rank).host_key).collect();
+        let mut lane = Self {
+            waiter,
+            topology: Topology::new(roster.rank, &hosts),
+            links: (0..size).map(|_| None).collect(),
+            direct: DirectLinks::new(size),
+        };
+        let caller = Caller {
+            label: None,
+            may_spin: false,
+        };
+        let signature = Signature::new(Kind::Connect, DataType::U8, 0);
+        let kind = lane.run(signature, caller, |lane, call| lane.link_up(call.encode()))?;
+        Ok((lane, kind))
+    }
+
+    pub fn roster(&self) -> &Arc<Roster> {
+        &self.waiter.roster
+    }
+
+    /// The number of collectives begun so far.
+    pub fn sequence(&self) -> u64 {
+        lock(&self.waiter.record.history).collectives
+    }
+
+    pub fn run_collective(
+        &mut self,
+        signature: Signature,
+        caller: Caller,
+        algorithm: impl FnOnce(&mut Collective) -> Result<(), Stop>,
+    ) -> Result<()> {
+        self.run(signature, caller, |lane, call| {
+            let mut collective = lane.collective(call.encode());
+            let outcome = algorithm(&mut collective);
+            let sent = collective.wire.sent;
+            lane.count_sent(sent);
+            outcome
+        })
+    }
+
+    pub fn send(&mut self, signature: Signature, caller: Caller, data: &[u8]) -> Result<()> {
+        self.check_other_rank(signature.peer as usize)?;
+        self.run(signature, caller, |lane, call| {
+            let sent = lane.transmit(call.peer as usize, call.encode(), data)?;
+            lane.count_sent(sent);
+            Ok(())
+        })
+    }
+
+    pub fn receive(&mut self, signature: Signature, caller: Caller, data: &mut [u8]) -> Result<()> {
+        self.check_other_rank(signature.peer as usize)?;
+        self.run(signature, caller, |lane, call| lane.take_in(call, data))
+    }
+
+    fn check_other_rank(&self, peer: usize) -> Result<()> {
+        let Topology { rank, size, .. } = self.topology;
+        if peer == rank || peer >= size {
+            return Err(Error::InvalidArgument(format!(
+                "rank {rank} cannot send to or receive from rank {peer}: name another of the \
+                 group's {size} ranks"
+            )));
+        }
+        Ok(())
+    }
+
+    fn count_sent(&self, bytes: u64) {
+        let total = &self.waiter.node.bytes_sent;
+        total.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    fn collective(&mut self, header: Header) -> Collective<'_> {
+        Collective {
+            wire: Wire {
+                links: &mut self.links,
+                wait: &mut self.waiter,
+                header,
+                sent: 0,
+            },
+            topology: &self.topology,
+            tuning: Tuning::for_size(self.topology.size),
+        }
+    }
+
+    /// Numbers a call, records it, runs it, and turns a stop into the generation's failure.
+    fn run<R>(
+        &mut self,
+        mut signature: Signature,
+        caller: Caller,
+        body: impl FnOnce(&mut Self, Signature) -> Result<R, Stop>,
+    ) -> Result<R> {
+        let mut history = lock(&self.waiter.record.history);
+        let counter = match signature.kind {
+            Kind::Send => history.sent.entry(signature.peer as usize).or_default(),
+            Kind::Receive => &mut self.direct.received[signature.peer as usize],
+            _ => &mut history.collectives,
+        };
+        signature.sequence = *counter;
+        *counter += 1;
+        let call = Call::new(signature, caller.label);
+        let signature = call.signature;
+        history.begin(call);
+        drop(history);
+
+        self.waiter.begin(caller.may_spin);
+        let outcome = self.waiter.check().and_then(|()| body(self, signature));
+        let result = outcome.map_err(|stop| self.explain(stop, Call::new(signature, caller.label)));
+        lock(&self.waiter.record.history).is_running = false;
+        result
+    }
+
+    #[cold]
+    fn explain(&self, stop: Stop, call: Call) -> Error {
+        let Waiter { node, roster, .. } = &self.waiter;
+        let generation = roster.view.generation;
+        match stop {
+            Stop::Poisoned => {}
+            Stop::Broken(peer) => node.link_broke(generation, roster.members[peer]),
+            Stop::Mismatch(peer, header) => {
+                // The header has only a hash of the label.
+                let survey = self.waiter.survey();
+                let theirs = Signature::decode(&header).map(|signature| {
+                    let known = survey.history(peer).and_then(|h| h.find(&signature));
+                    let label = known.and_then(|call| call.label.clone());
+                    Call { signature, label }.to_string()
+                });
+                let theirs = theirs.unwrap_or_else(|| "something unintelligible".into());
+                let mut sides = [(roster.rank, call.to_string()), (peer, theirs)];
+                sides.sort();
+                let sides =
+                    sides.map(|(rank, call)| format!("{} called {call}", survey.name(&[rank])));
+                node.fail(generation, Failure::Mismatch(sides.join(", but ")));
+            }
+            Stop::Local(error) => {
+                roster.abort(node, &error.to_string());
+                return error;
+            }
+        }
+        let failure = node.check(generation, Some(&call)).err();
+        failure.unwrap_or_else(|| Error::Io(format!("{call} failed, and the cause was not found")))
+    }
+}

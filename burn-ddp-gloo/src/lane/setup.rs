@@ -1,0 +1,195 @@
+//! Making a lane's links: TCP first, then shared memory wherever both ends can.
+
+use std::time::{Duration, Instant};
+
+use bytemuck::{bytes_of, bytes_of_mut};
+use mio::net::TcpStream;
+
+use super::{Lane, waiter::Waiter};
+use crate::{
+    Error, LinkKind, ReduceOp,
+    algorithm::{Merge, Stop, Wire},
+    call::Header,
+    element::DataType,
+    link::{Link, Segment, SharedLink, TcpLink, Ticket},
+    net::{Event, LinkKey, Purpose, Switchboard},
+    system::{refused, warn},
+};
+
+/// What a host's large rings may take together, which leaves room in a container's 64 MB.
+const HOST_BUDGET: usize = 16 << 20;
+const LARGEST_RING: usize = 1 << 20;
+/// For pairs that only carry the sweep.
+const SMALLEST_RING: usize = 64 << 10;
+
+/// Marks the messages that set up shared memory.
+const NEGOTIATION: Header = [0xff; 32];
+const NO_OFFER: Ticket = [0; 5];
+
+impl Waiter {
+    fn key(&self, from: usize, direct: bool) -> LinkKey {
+        LinkKey {
+            generation: self.record.generation,
+            lane: self.record.id,
+            from,
+            direct,
+        }
+    }
+
+    fn adopt(&self, stream: TcpStream) -> Result<TcpLink, Stop> {
+        let link = TcpLink::new(stream, self.registry());
+        link.map_err(|error| Stop::Local(refused("watch a socket")(error)))
+    }
+
+    /// The peer's control thread answers, so this works whatever the peer is busy with.
+    pub fn dial(&self, peer: usize, direct: bool) -> Result<TcpLink, Stop> {
+        const PAUSE: Duration = Duration::from_millis(20);
+        let member = self.roster.member(peer);
+        let purpose = Purpose::Data(self.key(self.roster.rank, direct));
+        let board = Switchboard::new(self.node.credentials);
+        let mut board = board.map_err(|error| Stop::Local(refused("create a poll")(error)))?;
+        let started = Instant::now();
+        board.dial(member.address, Some(member.id), purpose.clone());
+        while started.elapsed() / 2 < self.node.config.heartbeat_timeout {
+            match board.wait(PAUSE).pop() {
+                Some(Event::Opened(line, _)) => {
+                    return self.adopt(board.detach(line).ok_or(Stop::Broken(peer))?);
+                }
+                Some(Event::Closed(_, trouble)) if trouble.proves_absence() => break,
+                Some(Event::Closed(_, trouble)) => {
+                    tracing::debug!("dialling {} again: {trouble}", member.address);
+                    std::thread::sleep(PAUSE);
+                    board.dial(member.address, Some(member.id), purpose.clone());
+                }
+                _ => {}
+            }
+            self.check()?;
+        }
+        Err(Stop::Broken(peer))
+    }
+
+    /// The link that `peer` has dialled, if it has.
+    pub fn collect(&self, peer: usize, direct: bool) -> Result<Option<TcpLink>, Stop> {
+        let stream = self.node.state().mailbox.remove(&self.key(peer, direct));
+        stream.map(|stream| self.adopt(stream)).transpose()
+    }
+
+    pub fn accept(&mut self, peer: usize, direct: bool) -> Result<TcpLink, Stop> {
+        loop {
+            // Asked first: a link that was dialled before its rank went is in the mailbox by now.
+            let is_gone = self.node.state().gone.contains(&self.roster.members[peer]);
+            match self.collect(peer, direct)? {
+                Some(link) => return Ok(link),
+                None if is_gone => return Err(Stop::Broken(peer)),
+                None => self.sleep(peer)?,
+            }
+        }
+    }
+}
+
+impl Lane {
+    /// Links this rank to its peers, and agrees with all ranks on what kind of link the group has.
+    pub(super) fn link_up(&mut self, header: Header) -> Result<LinkKind, Stop> {
+        let peers: Vec<usize> = self.topology.peers().into_iter().collect();
+        let me = self.topology.rank;
+        for &peer in &peers {
+            let link = match peer < me {
+                true => self.waiter.dial(peer, false)?,
+                false => self.waiter.accept(peer, false)?,
+            };
+            self.links[peer] = Some(Box::new(link));
+        }
+        let mut all_shared = [u8::from(self.share_memory(&peers)? == peers.len())];
+
+        // Peers may leave as soon as the next collective is through, and a control connection that
+        // was still being dialled would then take them for dead.
+        let (node, timeout) = (
+            &self.waiter.node,
+            self.waiter.node.config.collective_timeout,
+        );
+        drop(node.wait(timeout, |state| state.is_linked || state.failure.is_some()));
+
+        let mut collective = self.collective(header);
+        collective.all_reduce(&mut all_shared, DataType::U8, ReduceOp::Min)?;
+        let wants_tcp = self.waiter.node.config.link == Some(LinkKind::Tcp);
+        Ok(match all_shared == [1] && !wants_tcp {
+            true => LinkKind::SharedMemory,
+            false => LinkKind::Tcp,
+        })
+    }
+
+    fn negotiation(&mut self) -> Wire<'_> {
+        Wire {
+            links: &mut self.links,
+            wait: &mut self.waiter,
+            header: NEGOTIATION,
+            sent: 0,
+        }
+    }
+
+    /// The lower rank of each pair on this host offers a segment, and the higher says if it could
+    /// open it. Returns how many pairs succeeded.
+    fn share_memory(&mut self, peers: &[usize]) -> Result<usize, Stop> {
+        let (roster, me) = (self.waiter.roster.clone(), self.topology.rank);
+        let choice = self.waiter.node.config.link;
+        let is_near = |peer: &usize| roster.member(*peer).host_key == roster.member(me).host_key;
+        let (lower, higher): (Vec<usize>, Vec<usize>) =
+            peers.iter().copied().filter(is_near).partition(|&p| p < me);
+        let share = HOST_BUDGET / 2 / roster.ranks_on_this_host();
+        let large = 1 << share.clamp(SMALLEST_RING, LARGEST_RING).ilog2();
+        let neighbours = self.topology.ring_neighbours();
+        let length = |peer: usize| {
+            let is_large = neighbours.contains(&peer);
+            SharedLink::segment_length(if is_large { large } else { SMALLEST_RING })
+        };
+        let is_allowed = choice != Some(LinkKind::Tcp);
+        let (mut offered, mut opened, mut obstacle) = (Vec::new(), Vec::new(), None);
+
+        for &peer in &higher {
+            let created = is_allowed.then(|| Segment::create(length(peer)));
+            let created = created.and_then(|made| made.map_err(|e| obstacle = Some(e)).ok());
+            let ticket = created.as_ref().map_or(NO_OFFER, |(_, ticket)| *ticket);
+            self.negotiation().give(peer, bytes_of(&ticket))?;
+            offered.push((peer, created.map(|(segment, _)| segment)));
+        }
+        for &peer in &lower {
+            let mut ticket = NO_OFFER;
+            let mut wire = self.negotiation();
+            wire.take(peer, bytes_of_mut(&mut ticket), Merge::Replace)?;
+            let segment =
+                (is_allowed && ticket != NO_OFFER).then(|| Segment::open(ticket, length(peer)));
+            let segment = segment.and_then(|found| found.map_err(|e| obstacle = Some(e)).ok());
+            wire.give(peer, &[u8::from(segment.is_some())])?;
+            opened.extend(segment.map(|segment| (peer, segment)));
+        }
+        for (peer, segment) in offered {
+            let mut answer = [0];
+            self.negotiation().take(peer, &mut answer, Merge::Replace)?;
+            opened.extend(segment.filter(|_| answer == [1]).map(|found| (peer, found)));
+        }
+
+        let count = opened.len();
+        let name = roster.view.name(roster.members[me]);
+        if choice == Some(LinkKind::SharedMemory) && count < peers.len() {
+            let why = obstacle.map(|error| error.to_string());
+            let why =
+                why.unwrap_or("a peer is on another host, or cannot or will not use it".into());
+            return Err(Stop::Local(Error::Config(format!(
+                "{name} was told to use shared memory, and cannot: {why}. Unset BURN_DDP_LINK to \
+                 fall back to TCP"
+            ))));
+        }
+        if let Some(error) = obstacle.filter(|e| e.kind() != std::io::ErrorKind::Unsupported) {
+            warn(&format!(
+                "{name} falls back from shared memory to TCP: {error}"
+            ));
+        }
+        for (peer, segment) in opened {
+            let upgrade = |doorbell| Box::new(SharedLink::new(segment, peer > me, doorbell));
+            self.links[peer] = self.links[peer]
+                .take()
+                .map(|tcp| upgrade(tcp) as Box<dyn Link>);
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,219 @@
+//! How a call waits: briefly awake, then asleep, and in the end with a warning or an error.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mio::{Events, Poll, Registry, Token, Waker};
+
+use super::Roster;
+use crate::{
+    algorithm::{Blocked, Stop, Wait},
+    call::shorten,
+    control::{Failure, History, LaneRecord, MAX_TEXT, Node, Survey},
+    link::{Links, Wants},
+    system::{lock, refused, warn},
+};
+
+/// A wait shorter than this is not worth a system call.
+const BUSY_SPIN: Duration = Duration::from_micros(10);
+/// Until this, a caller offers its core to others instead of sleeping: waking up costs as much.
+const POLITE_SPIN: Duration = Duration::from_micros(200);
+/// The longest sleep between two looks at the clock.
+const NAP: Duration = Duration::from_millis(200);
+/// When a send or receive first checks that it is not deadlocked.
+const DEADLOCK_CHECK: Duration = Duration::from_millis(500);
+
+pub(super) struct Waiter {
+    pub node: Arc<Node>,
+    pub roster: Arc<Roster>,
+    pub record: Arc<LaneRecord>,
+    poll: Poll,
+    events: Events,
+    /// Zero where ranks outnumber cores, since the awaited rank may need this one's.
+    busy_spin: Duration,
+    may_spin: bool,
+    /// When the current call first had to wait, and when it last stopped moving.
+    first_stall: Option<Instant>,
+    stall: Option<Instant>,
+    is_armed: bool,
+    next_warning: Duration,
+    next_deadlock_check: Duration,
+}
+
+impl Waiter {
+    pub fn new(node: Arc<Node>, roster: Arc<Roster>) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        let record = Arc::new(LaneRecord {
+            id: roster.lane,
+            generation: roster.view.generation,
+            history: History::new().into(),
+            waker: Waker::new(poll.registry(), Token(0))?,
+        });
+        let mut state = node.state();
+        state.lanes.retain(|lane| lane.strong_count() > 0);
+        state.lanes.push(Arc::downgrade(&record));
+        drop(state);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let is_crowded = roster.ranks_on_this_host() > cores;
+        Ok(Self {
+            node,
+            roster,
+            record,
+            poll,
+            events: Events::with_capacity(32),
+            busy_spin: if is_crowded {
+                Duration::ZERO
+            } else {
+                BUSY_SPIN
+            },
+            may_spin: false,
+            first_stall: None,
+            stall: None,
+            is_armed: false,
+            next_warning: Duration::MAX,
+            next_deadlock_check: Duration::MAX,
+        })
+    }
+
+    pub fn registry(&self) -> &Registry {
+        self.poll.registry()
+    }
+
+    /// Starts the clock for a call. Only a call on the user's own thread may spin.
+    pub fn begin(&mut self, may_spin: bool) {
+        self.progressed();
+        self.may_spin = may_spin;
+        self.first_stall = None;
+        self.next_warning = self.node.config.slow_warning;
+        self.next_deadlock_check = DEADLOCK_CHECK;
+    }
+
+    pub fn check(&self) -> Result<(), Stop> {
+        match self.node.is_healthy(self.record.generation) {
+            true => Ok(()),
+            false => Err(Stop::Poisoned),
+        }
+    }
+
+    pub fn survey(&self) -> Survey<'_> {
+        self.roster.survey(&self.node)
+    }
+
+    /// Sleeps until a link or the control thread has news. `peer` is the rank that is awaited.
+    pub fn sleep(&mut self, peer: usize) -> Result<(), Stop> {
+        self.check()?;
+        let waited = self.first_stall.get_or_insert_with(Instant::now).elapsed();
+        let timeout = self.node.config.collective_timeout;
+        let due = timeout.min(self.next_warning).min(self.next_deadlock_check);
+        if waited >= due {
+            return self.look_into_delay(peer, waited);
+        }
+        match self
+            .poll
+            .poll(&mut self.events, Some(NAP.min(due - waited)))
+        {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                Err(Stop::Local(refused("wait for peers")(error)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn look_into_delay(&mut self, peer: usize, waited: Duration) -> Result<(), Stop> {
+        let mine = lock(&self.record.history).to_wire();
+        let Some(call) = mine.running() else {
+            return Ok(());
+        };
+        let is_collective = call.signature.kind.is_collective();
+        let timeout = self.node.config.collective_timeout;
+        let must_warn = waited >= self.next_warning;
+        if must_warn {
+            self.next_warning = waited * 2;
+        }
+        self.next_deadlock_check = if is_collective {
+            Duration::MAX
+        } else {
+            waited * 2
+        };
+        if is_collective && !must_warn && waited < timeout {
+            return Ok(());
+        }
+
+        let survey = self.survey();
+        self.check()?;
+        let me = self.roster.rank;
+        let (name, late) = (survey.name(&[me]), survey.late(&call.signature, peer));
+        let failure = if !is_collective && let Some(other) = survey.deadlock(me, &mine) {
+            Failure::Mismatch(format!("{name} called {call}, but {late} called {other}"))
+        } else if waited >= timeout {
+            let report = format!(
+                "{call} timed out on {name} after {timeout:?}, waiting for {late}. If that is only \
+                 slow, raise BURN_DDP_TIMEOUT. {}",
+                survey.table()
+            );
+            Failure::Timeout(shorten(&report, MAX_TEXT).into())
+        } else {
+            if must_warn {
+                warn(&format!(
+                    "{name} has waited {waited:.1?} in {call} for {late}"
+                ));
+            }
+            return Ok(());
+        };
+        self.node.fail(self.record.generation, failure);
+        Err(Stop::Poisoned)
+    }
+
+    /// Passes a moment without sleeping, unless the wait has gone on too long for that.
+    fn spin(&mut self) -> bool {
+        if !self.may_spin || self.is_armed {
+            return false;
+        }
+        let now = Instant::now();
+        let stalled = now - *self.stall.get_or_insert(now);
+        if stalled < self.busy_spin {
+            std::hint::spin_loop();
+        } else if stalled < POLITE_SPIN {
+            std::thread::yield_now();
+        }
+        stalled < POLITE_SPIN
+    }
+
+    fn arm(&self, links: &mut Links, blocked: Blocked) -> Result<(), Stop> {
+        let (to, from) = (blocked.sending_to, blocked.receiving_from);
+        for peer in to.into_iter().chain(from.filter(|_| from != to)) {
+            let wants = Wants {
+                data: from == Some(peer),
+                space: to == Some(peer),
+            };
+            if let Some(link) = &mut links[peer] {
+                let armed = link.arm(self.registry(), wants);
+                armed.map_err(|_| Stop::Broken(peer))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Wait for Waiter {
+    fn idle(&mut self, links: &mut Links, blocked: Blocked) -> Result<(), Stop> {
+        if self.spin() {
+            return Ok(());
+        }
+        self.is_armed = !self.is_armed;
+        if self.is_armed {
+            return self.arm(links, blocked);
+        }
+        let peer = blocked.receiving_from.or(blocked.sending_to);
+        self.sleep(peer.unwrap_or(self.roster.rank))
+    }
+
+    fn progressed(&mut self) {
+        self.stall = None;
+        self.is_armed = false;
+    }
+}

@@ -1,0 +1,113 @@
+//! A link over a TCP connection.
+
+use std::io::{self, IoSlice, Read, Write};
+
+use mio::{Interest, Registry, Token, net::TcpStream};
+
+use super::{Link, Wants, attempt, copy_out};
+
+/// Bytes per system call: enough to pay for the call, few enough to be reduced while in cache.
+const PIECE: usize = 256 << 10;
+/// A read this long goes straight to its destination.
+const DIRECT_READ: usize = 4 << 10;
+/// The most that is kept of messages which nobody has asked to receive yet.
+const MAX_HOARD: usize = 1 << 30;
+/// A wake-up makes the lane try its links again, so it need not know which one stirred.
+const ANY_LINK: Token = Token(1);
+
+pub(crate) struct TcpLink {
+    stream: TcpStream,
+    interest: Interest,
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl TcpLink {
+    pub fn new(mut stream: TcpStream, registry: &Registry) -> io::Result<Self> {
+        registry.register(&mut stream, ANY_LINK, Interest::READABLE)?;
+        Ok(Self {
+            stream,
+            interest: Interest::READABLE,
+            buffer: Vec::new(),
+            start: 0,
+            end: 0,
+        })
+    }
+
+    fn read_more(&mut self) -> io::Result<usize> {
+        let count = attempt(|| self.stream.read(&mut self.buffer[self.end..]))?;
+        self.end += count;
+        Ok(count)
+    }
+
+    fn move_to_front(&mut self) {
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let body = &body[..body.len().min(PIECE)];
+        if head.is_empty() {
+            return attempt(|| self.stream.write(body));
+        }
+        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        attempt(|| self.stream.write_vectored(&parts))
+    }
+
+    fn peek(&mut self, least: usize) -> io::Result<&[u8]> {
+        while self.end - self.start < least {
+            self.move_to_front();
+            if self.buffer.is_empty() {
+                self.buffer = vec![0; PIECE];
+            } else if self.buffer.len() > PIECE {
+                self.buffer.truncate(PIECE);
+                self.buffer.shrink_to_fit();
+            }
+            if self.read_more()? == 0 {
+                return Ok(&[]);
+            }
+        }
+        Ok(&self.buffer[self.start..self.end])
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.start += count;
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.start == self.end && into.len() >= DIRECT_READ {
+            return attempt(|| self.stream.read(into));
+        }
+        copy_out(self, into)
+    }
+
+    fn arm(&mut self, registry: &Registry, wants: Wants) -> io::Result<()> {
+        // On Windows a socket reports again after every refused call, for everything it is
+        // registered for, so an interest that is not needed would keep the sleeper awake.
+        let interest = match (wants.data, wants.space) {
+            (true, true) => Interest::READABLE | Interest::WRITABLE,
+            (false, true) => Interest::WRITABLE,
+            (_, false) => Interest::READABLE,
+        };
+        if interest != self.interest {
+            registry.reregister(&mut self.stream, ANY_LINK, interest)?;
+            self.interest = interest;
+        }
+        Ok(())
+    }
+
+    fn hoard(&mut self) -> bool {
+        if self.end == self.buffer.len() {
+            self.move_to_front();
+            let length = (self.end + PIECE).min(MAX_HOARD);
+            self.buffer.resize(length.max(self.buffer.len()), 0);
+        }
+        // A broken link is reported by the receive that needs it.
+        self.end < self.buffer.len() && self.read_more().is_ok_and(|count| count > 0)
+    }
+}

@@ -1,0 +1,164 @@
+//! Finding the master's addresses, and choosing where to listen.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket},
+};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::{Error, GroupConfig, Result};
+
+/// The master's host, resolved.
+#[derive(Clone, Debug)]
+pub(crate) struct Master {
+    /// Never empty. IPv4 comes first, so that all ranks try the families in the same order.
+    pub addresses: Vec<SocketAddr>,
+    /// Whether ranks on other hosts may come, so that loopback is not enough.
+    pub is_public: bool,
+}
+
+impl Master {
+    pub fn resolve(config: &GroupConfig) -> io::Result<Self> {
+        let host = config.master_host.trim().trim_matches(['[', ']']);
+        let port = config.master_port;
+        let mut is_name = false;
+        let mut ips: Vec<IpAddr> = if let Ok(ip) = host.parse() {
+            vec![ip]
+        } else if host.eq_ignore_ascii_case("localhost") {
+            vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+        } else {
+            is_name = true;
+            (host, port).to_socket_addrs()?.map(|a| a.ip()).collect()
+        };
+        for ip in &mut ips {
+            *ip = ip.to_canonical();
+        }
+        ips.sort();
+        ips.dedup();
+        if ips.is_empty() {
+            return Err(io::Error::other("the name has no address"));
+        }
+        // Many systems resolve their own name to 127.0.1.1, while other hosts get the real address.
+        let may_be_public = is_name && is_guarded(config);
+        let is_public = may_be_public || ips.iter().any(|ip| !ip.is_loopback());
+        for ip in ips.iter_mut().filter(|ip| ip.is_unspecified()) {
+            *ip = loopback_like(*ip);
+        }
+        let addresses = ips.into_iter().map(|ip| (ip, port).into()).collect();
+        Ok(Self {
+            addresses,
+            is_public,
+        })
+    }
+
+    /// Listens on the master port, in every family that the name has and this host supports.
+    pub fn bind(&self) -> io::Result<Vec<TcpListener>> {
+        let mut addresses = self.addresses.clone();
+        if self.is_public {
+            for address in &mut addresses {
+                address.set_ip(wildcard_like(address.ip()));
+            }
+            addresses.dedup();
+        }
+        let mut listeners = Vec::new();
+        let mut failure = None;
+        for address in addresses {
+            match bind(address) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && listeners.is_empty() => {
+                    return Err(error);
+                }
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        match failure {
+            Some(error) if listeners.is_empty() => Err(error),
+            _ => Ok(listeners),
+        }
+    }
+
+    /// The local address that a connection to the master has. Finding it sends nothing.
+    fn route(&self) -> io::Result<IpAddr> {
+        let route = |address: &SocketAddr| {
+            if address.ip().is_loopback() {
+                let ip = loopback_like(address.ip());
+                return UdpSocket::bind((ip, 0)).map(|_| ip);
+            }
+            let socket = UdpSocket::bind((wildcard_like(address.ip()), 0))?;
+            socket.connect((address.ip(), address.port().max(1)))?;
+            Ok(socket.local_addr()?.ip())
+        };
+        let mut routes = self.addresses.iter().map(route);
+        let found = routes.find(Result::is_ok);
+        found.unwrap_or_else(|| route(&self.addresses[0]))
+    }
+
+    /// Opens this rank's own port, and returns it with the address to tell the others.
+    pub fn listen_as_member(&self, config: &GroupConfig) -> io::Result<(TcpListener, SocketAddr)> {
+        let ip = config.advertised_address.map_or_else(|| self.route(), Ok)?;
+        // A chosen address may be translated on its way here. A loopback address in a job that
+        // spans hosts is replaced when the group forms.
+        let on_all = match ip.is_loopback() {
+            true => self.is_public,
+            false => config.advertised_address.is_some(),
+        };
+        let any_port = (if on_all { wildcard_like(ip) } else { ip }, 0).into();
+        let mut listener = bind(any_port)?;
+        // The system may hand out the very port that rank 0 is about to ask for.
+        if listener.local_addr()?.port() == config.master_port {
+            listener = bind(any_port)?;
+        }
+        let port = listener.local_addr()?.port();
+        Ok((listener, (ip, port).into()))
+    }
+
+    /// Refuses to listen beyond loopback with nothing to keep strangers out.
+    pub fn check_exposure(&self, config: &GroupConfig) -> Result<()> {
+        let advertises = config
+            .advertised_address
+            .is_some_and(|ip| !ip.is_loopback());
+        if (self.is_public || advertises) && !is_guarded(config) {
+            return Err(Error::Config(format!(
+                "with the master at {}, this rank would listen beyond loopback, where anyone could \
+                 join. Set BURN_DDP_SECRET to the same long random text on every rank, or set \
+                 BURN_DDP_TRUSTED_NETWORK=1 if only trusted machines can reach this one",
+                config.master_host
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn is_guarded(config: &GroupConfig) -> bool {
+    let has_secret = config.secret.iter().any(|secret| !secret.0.is_empty());
+    has_secret || config.trusted_network
+}
+
+fn wildcard_like(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+fn loopback_like(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    }
+}
+
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    // On Unix this only skips the wait after an earlier job. On Windows it would share the port.
+    if cfg!(unix) && address.port() != 0 {
+        socket.set_reuse_address(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}

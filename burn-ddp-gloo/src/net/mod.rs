@@ -1,0 +1,12 @@
+//! Authenticated connections that carry frames: what rendezvous and the control plane run on, and
+//! what data links start as.
+
+pub(crate) mod address;
+mod connection;
+pub(crate) mod frame;
+pub(crate) mod handshake;
+mod switchboard;
+
+pub(crate) use connection::Trouble;
+pub(crate) use handshake::{Credentials, LinkKey, Purpose};
+pub(crate) use switchboard::{Event, Line, Switchboard};

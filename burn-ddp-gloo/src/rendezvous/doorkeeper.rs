@@ -1,0 +1,99 @@
+//! Keeps a way in for joiners after the founding rank 0 has gone.
+//!
+//! Every member takes the master port on its own host as soon as that is free. The coordinator also
+//! calls the master address, where a restarted rank 0 may be waiting to found the job again.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use super::doors;
+use crate::{
+    Result,
+    control::{Command, Node},
+    net::{Purpose, Switchboard, address::Master},
+    system::spawn,
+};
+
+const INTERVAL: Duration = Duration::from_millis(200);
+const KNOCK_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Doorkeeper {
+    /// Dropping the sender stops the thread.
+    running: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl Doorkeeper {
+    pub fn start(node: Arc<Node>, master: Master) -> Result<Self> {
+        let (sender, stop) = mpsc::channel();
+        let thread = spawn("ddp-door", move || keep(&node, &master, &stop))?;
+        let running = Some((sender, thread));
+        Ok(Self { running })
+    }
+}
+
+impl Drop for Doorkeeper {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.running.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn keep(node: &Node, master: &Master, stop: &Receiver<()>) {
+    let book = node.config.address_book.as_ref();
+    let mut has_port = false;
+    while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+        let state = node.state();
+        let (is_coordinator, own) = (state.is_coordinator, state.view.members[state.rank].address);
+        // A job that is over must not take the port from the next one.
+        let is_ending = state.failure.is_none() && !state.gone.is_empty();
+        if state.halted.is_some() {
+            return;
+        }
+        drop(state);
+        if is_ending {
+            continue;
+        }
+        if book.is_none()
+            && !has_port
+            && let Ok(listeners) = master.bind()
+        {
+            has_port = true;
+            node.command(Command::Listen(listeners));
+        }
+        if !is_coordinator || (has_port && !master.is_public) {
+            continue;
+        }
+        let doors = doors(&node.config, master).unwrap_or_default();
+        if doors.contains(&own) {
+            continue;
+        }
+        for door in doors {
+            knock(node, door, own, stop);
+        }
+        if let Some(Err(error)) = book.map(|book| book.publish(own)) {
+            tracing::debug!("could not publish the coordinator's address: {error}");
+        }
+    }
+}
+
+fn knock(node: &Node, door: SocketAddr, own: SocketAddr, stop: &Receiver<()>) {
+    let Ok(mut board) = Switchboard::new(node.credentials) else {
+        return;
+    };
+    board.dial(door, None, Purpose::Announce(own));
+    let started = Instant::now();
+    // The handshake carries the whole message, so any event is the end of it.
+    while board.wait(INTERVAL / 4).is_empty()
+        && started.elapsed() < KNOCK_TIMEOUT
+        && stop.try_recv() == Err(TryRecvError::Empty)
+    {}
+}

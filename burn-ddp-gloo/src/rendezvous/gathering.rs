@@ -1,0 +1,195 @@
+//! Rank 0 collects the founding members.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    Error, GroupConfig, Result,
+    control::{Admission, Application, Member, View, list_ranks},
+    net::{Event, Line, Purpose, Switchboard, frame},
+    system::warn,
+};
+
+/// How long a failed gathering stays to tell ranks that are still starting why.
+const LINGER: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(50);
+
+pub(super) enum Gathered {
+    Formed(View),
+    /// The job was founded long ago, and has a member at this address.
+    Running(SocketAddr),
+}
+
+struct Gathering<'a> {
+    own: &'a Application,
+    board: &'a mut Switchboard,
+    /// By rank.
+    arrived: BTreeMap<usize, (Line, Member)>,
+}
+
+pub(super) fn gather(
+    config: &GroupConfig,
+    own: &Application,
+    board: &mut Switchboard,
+    started: Instant,
+) -> Result<Gathered> {
+    let mut gathering = Gathering {
+        own,
+        board,
+        arrived: BTreeMap::new(),
+    };
+    let mut warned = false;
+    while gathering.arrived.len() + 1 < own.world_size {
+        let (mut problem, mut running) = (None, None);
+        let mut callers = Vec::new();
+        for event in gathering.board.wait(TICK) {
+            match event {
+                Event::Opened(line, Purpose::Join(application)) => {
+                    callers.push(line);
+                    problem = problem.or(gathering.admit(line, application).err());
+                }
+                Event::Opened(_, Purpose::Announce(address)) => running = Some(address),
+                Event::Opened(line, _) => gathering.board.close(line),
+                Event::Frame(line, _) => callers.push(line),
+                Event::Closed(line, _) => gathering.arrived.retain(|_, (on, _)| *on != line),
+            }
+        }
+        if let Some(address) = running {
+            gathering.board.stop_listening();
+            gathering.tell_all(&Admission::Redirect(address), callers);
+            return Ok(Gathered::Running(address));
+        }
+        if let Some(problem) = problem {
+            return Err(gathering.refuse(problem, callers, LINGER));
+        }
+        let Some(missing) = gathering.missing() else {
+            break;
+        };
+        let (waited, timeout) = (started.elapsed(), config.rendezvous_timeout);
+        if waited >= timeout {
+            let problem = format!("after {timeout:?}, {missing}");
+            return Err(gathering.refuse(problem, callers, Duration::ZERO));
+        }
+        if waited >= config.slow_warning && !std::mem::replace(&mut warned, true) {
+            warn(&format!(
+                "rank 0 has waited {waited:.0?} for the group: {missing}"
+            ));
+        }
+        let news = frame::encode(&Admission::Wait(missing));
+        for line in callers {
+            gathering.board.send(line, &news);
+        }
+    }
+    let view = gathering.view();
+    gathering.tell_all(&Admission::Start(view.clone()), Vec::new());
+    Ok(Gathered::Formed(view))
+}
+
+impl Gathering<'_> {
+    fn admit(&mut self, line: Line, application: Application) -> Result<(), String> {
+        let Application {
+            member,
+            rank,
+            world_size,
+            min_ranks,
+        } = application;
+        let (own, host) = (self.own, &member.host);
+        let both = format!("rank 0 ({}) and rank {rank} ({host})", own.member.host);
+        if world_size != own.world_size {
+            return Err(format!(
+                "{both} disagree on the world size: {} against {world_size}. Give every rank the \
+                 same WORLD_SIZE",
+                own.world_size
+            ));
+        }
+        if rank >= world_size {
+            return Err(format!("rank {rank} ({host}) is out of range"));
+        }
+        if min_ranks != own.min_ranks {
+            let show = |minimum: Option<usize>| minimum.map_or("none".into(), |m| m.to_string());
+            return Err(format!(
+                "{both} disagree on the minimum number of ranks: {} against {}. Give every rank \
+                 the same BURN_DDP_MIN_RANKS",
+                show(own.min_ranks),
+                show(min_ranks)
+            ));
+        }
+        let holder = self.arrived.get(&rank).map(|(_, holder)| holder);
+        let holder = holder.or((rank == 0).then_some(&own.member));
+        if let Some(holder) = holder.filter(|holder| holder.id != member.id) {
+            return Err(format!(
+                "duplicate rank {rank}: one process on {} and another on {host} both claim it. \
+                 Give each process its own RANK, and each job its own MASTER_PORT",
+                holder.host
+            ));
+        }
+        self.arrived.insert(rank, (line, member));
+        Ok(())
+    }
+
+    fn missing(&self) -> Option<String> {
+        let size = self.own.world_size;
+        let missing = (1..size).filter(|rank| !self.arrived.contains_key(rank));
+        let missing: Vec<usize> = missing.collect();
+        (!missing.is_empty()).then(|| {
+            format!(
+                "{} of {size} never came. Check that every rank is running, with the same \
+                 MASTER_ADDR, MASTER_PORT and BURN_DDP_SECRET",
+                list_ranks(&missing)
+            )
+        })
+    }
+
+    fn view(&self) -> View {
+        let others = self.arrived.values().map(|(_, member)| member);
+        let mut members: Vec<Member> = [&self.own.member]
+            .into_iter()
+            .chain(others)
+            .cloned()
+            .collect();
+        // Ranks here may have reached the master over loopback. Ranks elsewhere need the address at
+        // which they reached it themselves.
+        let lines = self.arrived.values();
+        let mut reached = lines.filter_map(|(line, _)| self.board.local_address(*line));
+        if let Some(public) = reached.find(|address| !address.ip().is_loopback()) {
+            for member in members.iter_mut().filter(|m| m.address.ip().is_loopback()) {
+                member.address.set_ip(public.ip());
+            }
+        }
+        View::new(0, members)
+    }
+
+    fn tell_all(&mut self, answer: &Admission, mut lines: Vec<Line>) {
+        lines.extend(self.arrived.values().map(|(line, _)| line));
+        let frame = frame::encode(answer);
+        for line in lines {
+            self.board.send(line, &frame);
+        }
+    }
+
+    fn refuse(&mut self, problem: String, callers: Vec<Line>, linger: Duration) -> Error {
+        let refusal = Admission::Refused(problem.clone());
+        self.tell_all(&refusal, callers);
+        // Closing before they have read it could discard it.
+        let started = Instant::now();
+        while started.elapsed()
+            < if self.arrived.is_empty() {
+                linger
+            } else {
+                LINGER
+            }
+        {
+            for event in self.board.wait(TICK) {
+                match event {
+                    Event::Opened(line, _) => self.board.send(line, &frame::encode(&refusal)),
+                    Event::Closed(line, _) => self.arrived.retain(|_, (on, _)| *on != line),
+                    Event::Frame(..) => {}
+                }
+            }
+        }
+        Error::Rendezvous(problem)
+    }
+}

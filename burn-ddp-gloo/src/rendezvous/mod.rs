@@ -1,0 +1,144 @@
+//! How a process becomes a member: by founding the group as rank 0, or by applying to it.
+
+mod applicant;
+mod doorkeeper;
+mod gathering;
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    time::{Duration, Instant},
+};
+
+pub(crate) use doorkeeper::Doorkeeper;
+
+use crate::{
+    Error, GroupConfig, Result,
+    call::shorten,
+    control::{Application, ControlThread, MAX_HOST_NAME, MAX_RANKS, Member, View},
+    net::{Credentials, Switchboard, address::Master},
+    system::{host_key, host_name, random, refused},
+};
+use applicant::Applicant;
+
+/// A process's place in its group. Dropping it leaves politely.
+pub(crate) struct Seat {
+    // Stops first, as it needs the control thread.
+    _doorkeeper: Option<Doorkeeper>,
+    pub control: ControlThread,
+}
+
+/// Blocks until this process is a member. `door` is the master port, if it is already bound.
+pub(crate) fn join(config: GroupConfig, door: Option<TcpListener>) -> Result<Seat> {
+    validate(&config)?;
+    let started = Instant::now();
+    let id = random().map_err(refused("choose a member id"))?;
+    let board = Switchboard::new(Credentials::new(&config, id));
+    let mut board = board.map_err(refused("create a poll"))?;
+    let host = shorten(&host_name(), MAX_HOST_NAME).to_owned();
+    let mut member = Member {
+        id,
+        address: (Ipv4Addr::LOCALHOST, 0).into(),
+        host_key: config.pretend_host.unwrap_or_else(|| host_key(&host)),
+        host,
+        local_rank: config.local_rank,
+    };
+    let has_address = config.master_port != 0 || config.address_book.is_some();
+    if config.world_size == 1 && !(has_address && config.min_ranks.is_some()) {
+        return Ok(Seat {
+            _doorkeeper: None,
+            control: ControlThread::start(config, board, View::new(0, vec![member]))?,
+        });
+    }
+    if !has_address {
+        let advice = "the master port is 0; choose one that is free on rank 0's host";
+        return Err(Error::Config(advice.into()));
+    }
+
+    let master = resolve(&config, started)?;
+    master.check_exposure(&config)?;
+    let listener;
+    (listener, member.address) = master.listen_as_member(&config).map_err(|error| {
+        let host = &config.master_host;
+        Error::Rendezvous(format!(
+            "could not listen on an address that leads to the master, {host}: {error}. Check \
+             MASTER_ADDR, or name this rank's own address in BURN_DDP_ADDRESS"
+        ))
+    })?;
+    let application = Application {
+        member,
+        rank: config.rank,
+        world_size: config.world_size,
+        min_ranks: config.min_ranks,
+    };
+    let applicant = Applicant::new(&config, &master, application, &mut board, started);
+    let (view, is_founder) = applicant.run(door)?;
+    board.listen(listener).map_err(refused("listen"))?;
+    let needs_doorkeeper = config.min_ranks.is_some() && !is_founder;
+    let control = ControlThread::start(config, board, view)?;
+    let doorkeeper = needs_doorkeeper.then(|| Doorkeeper::start(control.node.clone(), master));
+    Ok(Seat {
+        _doorkeeper: doorkeeper.transpose()?,
+        control,
+    })
+}
+
+fn validate(config: &GroupConfig) -> Result<()> {
+    let GroupConfig {
+        rank, world_size, ..
+    } = *config;
+    let timeouts = [
+        config.rendezvous_timeout,
+        config.collective_timeout,
+        config.heartbeat_timeout,
+        config.slow_warning,
+    ];
+    let problem = if !(1..=MAX_RANKS).contains(&world_size) {
+        format!("the world size is {world_size}, and must be from 1 to {MAX_RANKS}")
+    } else if rank >= world_size {
+        let last = world_size - 1;
+        format!("rank {rank} is out of range: a world size of {world_size} has ranks 0 to {last}")
+    } else if let Some(minimum) = config.min_ranks.filter(|m| !(1..=world_size).contains(m)) {
+        format!("the minimum number of ranks is {minimum}, and must be from 1 to {world_size}")
+    } else if timeouts.contains(&Duration::ZERO) {
+        "a time-out is zero; to wait without limit, set a very long one".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Config(problem))
+}
+
+/// Keeps trying, since a cluster may register the master's name only once its process has started.
+fn resolve(config: &GroupConfig, started: Instant) -> Result<Master> {
+    let mut warned = false;
+    loop {
+        let error = match Master::resolve(config) {
+            Ok(master) => return Ok(master),
+            Err(error) => error,
+        };
+        let host = &config.master_host;
+        let problem = format!("the master's name, {host:?}, does not resolve: {error}");
+        if started.elapsed() >= config.rendezvous_timeout {
+            return Err(Error::Rendezvous(format!("{problem}. Check MASTER_ADDR")));
+        }
+        if !std::mem::replace(&mut warned, true) {
+            crate::system::warn(&format!("{problem}. Still trying"));
+        }
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// The addresses at which rank 0, or whoever has taken its place, should be listening.
+fn doors(config: &GroupConfig, master: &Master) -> io::Result<Vec<SocketAddr>> {
+    let Some(book) = &config.address_book else {
+        return Ok(master.addresses.clone());
+    };
+    let mut published = book.look_up()?;
+    // Rank 0 may know its own host only by a loopback address, where this one knows better.
+    if let Some(address) = published.as_mut().filter(|found| found.ip().is_loopback())
+        && !master.addresses[0].ip().is_loopback()
+    {
+        address.set_ip(master.addresses[0].ip());
+    }
+    Ok(published.into_iter().collect())
+}
