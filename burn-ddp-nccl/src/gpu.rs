@@ -1,0 +1,204 @@
+//! One GPU, through the CUDA driver: its context, memory, streams and events.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use cudarc::driver::result::{self as driver, DriverError};
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUevent, CUresult, CUstream};
+
+use crate::{Buffer, Element, Error, Library, Result};
+
+/// A CUDA device, used through its primary context, which it shares with the rest of the process.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub(crate) library: Library,
+    pub(crate) index: usize,
+    pub(crate) uuid: [u8; 16],
+    context: Arc<Context>,
+}
+
+#[derive(Debug)]
+struct Context {
+    device: CUdevice,
+    raw: CUcontext,
+}
+
+// SAFETY: the driver lets any number of threads use one context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this gives back the one reference that `Gpu::open` took.
+        let _ = unsafe { driver::primary_ctx::release(self.device) };
+    }
+}
+
+impl Gpu {
+    /// How many GPUs this process can see. No driver is an error.
+    pub fn count() -> Result<usize> {
+        // SAFETY: this only tries to load the system's CUDA driver, without which cudarc panics.
+        if !unsafe { sys::is_culib_present() } {
+            let why = "the CUDA driver (libcuda.so.1) is not installed";
+            return Err(Error::Unavailable(why.into()));
+        }
+        let count = driver::init()
+            .and_then(|()| driver::device::get_count())
+            .map_err(|error| {
+                Error::Unavailable(format!("the CUDA driver finds no usable GPU: {error}"))
+            })?;
+        Ok(count as usize)
+    }
+
+    /// Opens the GPU of this index for use with `library`.
+    pub fn open(library: &Library, index: usize) -> Result<Self> {
+        let count = Self::count()?;
+        if index >= count {
+            return Err(Error::Unavailable(format!(
+                "there is no GPU {index}: this process sees {count}. Start one rank per GPU, and \
+                 check CUDA_VISIBLE_DEVICES"
+            )));
+        }
+        let failed = |error| Error::Unavailable(format!("GPU {index} cannot be opened: {error}"));
+        let device = driver::device::get(index as c_int).map_err(failed)?;
+        let uuid = bytemuck::cast(driver::device::get_uuid(device).map_err(failed)?.bytes);
+        // SAFETY: the driver just gave us this device.
+        let raw = unsafe { driver::primary_ctx::retain(device) }.map_err(failed)?;
+        let context = Arc::new(Context { device, raw });
+        Ok(Self {
+            library: library.clone(),
+            index,
+            uuid,
+            context,
+        })
+    }
+
+    /// Copies `values` into a new buffer on this GPU.
+    pub fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer> {
+        let _current = self.enter()?;
+        // SAFETY: the context is current. The driver refuses to allocate nothing, hence the 1.
+        let address = self.check("allocating", unsafe {
+            driver::malloc_sync(size_of_val(values).max(1))
+        })?;
+        let allocation = Allocation {
+            gpu: self.clone(),
+            address,
+        };
+        if !values.is_empty() {
+            // SAFETY: the allocation is as long as `values`. The copy may return before the data
+            // has arrived, and our streams do not wait for the default one, so we wait here.
+            self.check("uploading", unsafe {
+                driver::memcpy_htod_sync(address, values)
+                    .and_then(|()| driver::stream::synchronize(driver::stream::null()))
+            })?;
+        }
+        // SAFETY: only the buffer knows this memory, which lasts until `allocation` is dropped.
+        Ok(unsafe { Buffer::from_raw(address, values.len(), T::ON_DEVICE, allocation) })
+    }
+
+    /// Copies a buffer on this GPU to the host.
+    pub fn download<T: Element>(&self, buffer: &Buffer) -> Result<Vec<T>> {
+        if buffer.element != T::ON_DEVICE {
+            let problem = format!(
+                "a buffer of {buffer:?} cannot be read as {:?}",
+                T::ON_DEVICE
+            );
+            return Err(Error::InvalidArgument(problem));
+        }
+        let _current = self.enter()?;
+        let mut values = vec![T::zeroed(); buffer.len];
+        if !values.is_empty() {
+            // SAFETY: the buffer holds that many `T`, and no collective has it while we borrow it.
+            self.check("downloading", unsafe {
+                driver::memcpy_dtoh_sync(&mut values, buffer.address)
+            })?;
+        }
+        Ok(values)
+    }
+
+    /// Makes this GPU the thread's current one until the guard is dropped.
+    pub(crate) fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is retained.
+        let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.context.raw) };
+        self.check("selecting the device", pushed.result())?;
+        Ok(Current(()))
+    }
+
+    fn check<T>(&self, doing: &str, result: Result<T, DriverError>) -> Result<T> {
+        let index = self.index;
+        result.map_err(|error| Error::Device(format!("{doing} failed on GPU {index}: {error}")))
+    }
+}
+
+pub(crate) struct Current(());
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        let mut popped = std::ptr::null_mut();
+        // SAFETY: this undoes the push of `Gpu::enter`, on the same thread.
+        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
+    }
+}
+
+struct Allocation {
+    gpu: Gpu,
+    address: u64,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.gpu.enter() {
+            // SAFETY: we allocated it, and its buffer is gone.
+            let _ = unsafe { driver::free_sync(self.address) };
+        }
+    }
+}
+
+/// A stream of the current context, which neither waits for compute nor holds it up.
+pub(crate) struct Stream(pub CUstream);
+
+impl Stream {
+    pub fn new(_current: &Current) -> Result<Self, DriverError> {
+        // At high priority a collective starts without waiting for backward's queued blocks.
+        let (_, highest) = driver::stream::get_priority_range()?;
+        driver::stream::create_with_priority(driver::stream::StreamKind::NonBlocking, highest)
+            .map(Self)
+    }
+
+    /// An event that is reached when all work now on the stream has run.
+    pub fn mark(&self) -> Result<Event, DriverError> {
+        let event = Event(driver::event::create(
+            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING,
+        )?);
+        // SAFETY: both are alive and of the current context.
+        unsafe { driver::event::record(event.0, self.0) }?;
+        Ok(event)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: we made it. The driver keeps it until its work has run.
+        let _ = unsafe { driver::stream::destroy(self.0) };
+    }
+}
+
+pub(crate) struct Event(CUevent);
+
+impl Event {
+    pub fn is_reached(&self) -> Result<bool, DriverError> {
+        // SAFETY: the event is alive.
+        match unsafe { driver::event::query(self.0) } {
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we made it. The driver keeps it until it is reached.
+        let _ = unsafe { driver::event::destroy(self.0) };
+    }
+}

@@ -1,0 +1,40 @@
+//! Collectives on CUDA device memory through [NCCL](https://developer.nvidia.com/nccl).
+//!
+//! NCCL and the CUDA driver are loaded at run time, so building needs neither. This crate stands in
+//! for `nccl-sys`, which is not published. It has been checked against NVIDIA's library and header
+//! and run against a test double, but **it has never run on a real GPU**.
+//!
+//! A [`Communicator`] rides on a [`burn_ddp_gloo::Group`], which carries NCCL's id, compares the
+//! ranks' calls before NCCL sees them, and says who failed.
+//!
+//! ```no_run
+//! use burn_ddp_gloo::{Group, ReduceOp};
+//! use burn_ddp_nccl::{Communicator, Gpu, Library};
+//!
+//! let group = Group::from_env()?;
+//! let gpu = Gpu::open(&Library::load()?, group.local_rank())?;
+//! let communicator = Communicator::new(&group, &gpu)?;
+//!
+//! let buffer = gpu.upload(&[1.0f32, 2.0])?;
+//! let buffer = communicator.all_reduce("example", buffer, ReduceOp::Sum).wait()?;
+//! println!("{:?}", gpu.download::<f32>(&buffer)?);
+//! # Ok::<(), burn_ddp_nccl::Error>(())
+//! ```
+
+mod abi;
+mod buffer;
+mod call;
+mod communicator;
+mod error;
+mod gpu;
+mod handle;
+mod library;
+mod rendezvous;
+mod watch;
+mod worker;
+
+pub use buffer::{Buffer, Element, ElementType};
+pub use communicator::{Communicator, Work};
+pub use error::{Error, Result};
+pub use gpu::Gpu;
+pub use library::Library;
