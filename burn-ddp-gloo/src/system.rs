@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use tracing::subscriber::NoSubscriber;
+
 use crate::{Error, Result, call::hash64};
 
 /// Locks a mutex even if a thread panicked with it: no state here is left half-changed by a panic.
@@ -34,7 +36,7 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
 
 /// Lets a new thread report to the subscriber of the thread that started it.
 pub(crate) fn report_to<R>(subscriber: &tracing::Dispatch, body: impl FnOnce() -> R) -> R {
-    match subscriber.is::<tracing::subscriber::NoSubscriber>() {
+    match subscriber.is::<NoSubscriber>() {
         true => body(),
         false => tracing::dispatcher::with_default(subscriber, body),
     }
@@ -42,10 +44,10 @@ pub(crate) fn report_to<R>(subscriber: &tracing::Dispatch, body: impl FnOnce() -
 
 /// A warning that reaches the user even in a program that collects no `tracing` events.
 pub(crate) fn warn(text: &str) {
-    if tracing::dispatcher::has_been_set() {
-        tracing::warn!("{text}");
-    } else {
+    if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         let _ = writeln!(io::stderr(), "warning: {text}");
+    } else {
+        tracing::warn!("{text}");
     }
 }
 

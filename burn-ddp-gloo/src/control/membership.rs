@@ -5,7 +5,11 @@
 //! ballot. It needs the votes of all who are not gone. If any of the gone is merely silent, those
 //! must also be a majority, so two parts of a partition never both go on.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     detector::Detector,
@@ -30,6 +34,8 @@ pub(crate) enum Input {
     Fail(u64, Failure),
     /// A call of this generation needs a data link to this rank, and the link has ended.
     LinkBroke(u64, usize),
+    /// A call has long been waiting for this rank, whose usual watchers may all have left.
+    Awaiting(u64, usize),
     /// The user is ready to leave this generation for the next.
     Regroup(u64),
     /// The processes now waiting here to join.
@@ -55,6 +61,7 @@ pub(crate) struct Membership {
     joiners: Vec<Member>,
     /// Ranks with a broken data link, and when to stop waiting for the reason.
     broken: BTreeMap<usize, Duration>,
+    awaited: BTreeSet<usize>,
     /// The status that linked processes were last sent.
     announced: Option<Status>,
     outputs: Vec<Output>,
@@ -78,6 +85,7 @@ impl Membership {
             votes: BTreeMap::new(),
             joiners: Vec::new(),
             broken: BTreeMap::new(),
+            awaited: BTreeSet::new(),
             announced: None,
             outputs: Vec::new(),
         };
@@ -110,14 +118,16 @@ impl Membership {
             Input::LinkBroke(generation, rank) if generation == current => {
                 self.broken.entry(rank).or_insert(now + EXPLANATION_TIMEOUT);
             }
+            Input::Awaiting(generation, rank) if generation == current => {
+                self.awaited.insert(rank);
+            }
             Input::Regroup(generation) if generation == current => {
-                self.status.regrouping.get_or_insert(self.rank);
                 self.status.vote.get_or_insert(Vote {
                     coordinator: 0,
                     accepted: None,
                 });
             }
-            Input::Fail(..) | Input::LinkBroke(..) | Input::Regroup(_) => {}
+            Input::Fail(..) | Input::LinkBroke(..) | Input::Awaiting(..) | Input::Regroup(_) => {}
             Input::Joiners(joiners) => self.joiners = joiners,
             Input::Leave => self.halt("this process has left it".into()),
         }
@@ -156,7 +166,7 @@ impl Membership {
         let size = self.view.members.len();
         let steps = (0..).map(|bit| 1 << bit).take_while(|&step| step < size);
         let mut ranks: Vec<usize> = steps.map(|step| (self.rank + step) % size).collect();
-        ranks.extend(self.broken.keys());
+        ranks.extend(self.broken.keys().chain(&self.awaited));
         if self.status.vote.is_some() {
             match self.coordinator() {
                 coordinator if coordinator == self.rank => ranks = self.present().collect(),
@@ -230,9 +240,11 @@ impl Membership {
             return self.evicted();
         }
         for (rank, fate) in theirs.gone {
-            self.lose(rank, fate);
+            // A sender that stopped for lack of ranks is not one of the losses that stopped it.
+            if rank != sender || theirs.too_few.is_none() {
+                self.lose(rank, fate);
+            }
         }
-        self.status.regrouping = self.status.regrouping.or(theirs.regrouping);
         self.status.joiner_epoch = self.status.joiner_epoch.max(theirs.joiner_epoch);
         if let Some(count) = theirs.too_few {
             return self.stop_below_minimum(count);
@@ -249,12 +261,10 @@ impl Membership {
     fn explain_broken_links(&mut self) {
         let explain = |(&rank, &deadline): (&usize, &Duration)| {
             let from = self.rank;
-            match (self.status.gone.get(&rank), self.status.regrouping) {
-                (Some(&fate), _) => Some(Failure::Lost { rank, fate }),
-                (None, Some(rank)) => Some(Failure::Regrouped { rank }),
-                (None, None) => {
-                    (self.now >= deadline).then_some(Failure::Unreachable { rank, from })
-                }
+            match self.status.gone.get(&rank) {
+                Some(&fate) => Some(Failure::Lost { rank, fate }),
+                None if self.votes.contains_key(&rank) => Some(Failure::Regrouped { rank }),
+                None => (self.now >= deadline).then_some(Failure::Unreachable { rank, from }),
             }
         };
         if let Some(failure) = self.broken.iter().find_map(explain) {
@@ -376,6 +386,7 @@ impl Membership {
         self.rank = rank;
         self.votes.clear();
         self.broken.clear();
+        self.awaited.clear();
         self.detector.watch_only(std::iter::empty());
         self.outputs.push((None, Message::View(view)));
         // Members lost since the view was proposed fail the new generation from its start.

@@ -35,8 +35,6 @@ pub(crate) struct Status {
     pub failure: Option<Failure>,
     /// Ranks that will not be in the next generation.
     pub gone: BTreeMap<usize, Fate>,
-    /// A rank that has asked to regroup.
-    pub regrouping: Option<usize>,
     /// Odd while joiners wait. The coordinator counts it up.
     pub joiner_epoch: u32,
     /// The number of ranks that were left when that proved too few to go on.
@@ -109,8 +107,7 @@ impl Status {
             vote.coordinator < size
                 && accepted.all(|p| p.by <= vote.coordinator && follows(&p.view))
         });
-        let mut ranks = self.gone.keys().chain(&self.regrouping);
-        failure && vote && ranks.all(|&rank| rank < size)
+        failure && vote && self.gone.keys().all(|&rank| rank < size)
     }
 }
 

@@ -13,7 +13,7 @@ mod report;
 mod view;
 
 pub(crate) use driver::ControlThread;
-pub(crate) use message::{Admission, Failure, MAX_TEXT};
+pub(crate) use message::{Admission, Failure, Fate, MAX_TEXT};
 pub(crate) use node::{Command, LaneRecord, Node};
 pub(crate) use report::{History, Report, Survey};
 pub(crate) use view::{Application, MAX_HOST_NAME, MAX_RANKS, Member, MemberId, View, list_ranks};

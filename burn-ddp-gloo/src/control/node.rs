@@ -183,6 +183,13 @@ impl Node {
         drop(self.wait(timeout, |state| !state.is_healthy(generation)));
     }
 
+    /// Makes sure that somebody still watches a rank that a call depends on.
+    pub fn keep_watching(&self, generation: u64, rank: usize) {
+        if !self.state().gone.is_empty() {
+            self.command(Command::Input(Input::Awaiting(generation, rank)));
+        }
+    }
+
     pub fn vote_to_regroup(&self, generation: u64) {
         self.command(Command::Input(Input::Regroup(generation)));
     }

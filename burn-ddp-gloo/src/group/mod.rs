@@ -17,7 +17,7 @@ pub use work::Work;
 use crate::{
     Error, LinkKind, Result,
     call::Label,
-    control::Node,
+    control::{Failure, Fate, Node},
     lane::{Caller, Lane, Roster},
     rendezvous::Seat,
     system::lock,
@@ -41,9 +41,12 @@ struct Owner(Arc<Core>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // Queued calls could otherwise hold up the panic until they time out.
-        if std::thread::panicking() && self.0.queue.is_busy() {
-            self.0.roster().abort(self.0.node(), "it panicked");
+        // A panic is a death to the others, and must not wait for queued calls to time out.
+        if std::thread::panicking() {
+            let roster = self.0.roster();
+            let (rank, fate) = (roster.members[roster.rank], Fate::Dead);
+            let failure = Failure::Lost { rank, fate };
+            self.0.node().fail(roster.view.generation, failure);
         }
         self.0.queue.close();
     }

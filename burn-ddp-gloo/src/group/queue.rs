@@ -61,11 +61,6 @@ impl Queue {
         !SERVING.get().is_null()
     }
 
-    pub fn is_busy(&self) -> bool {
-        let state = lock(&self.state);
-        state.turn < state.next_ticket
-    }
-
     /// Waits for all earlier calls. Gives `None` inside a job.
     pub fn take_turn(&self) -> Option<Turn<'_>> {
         if self.is_in_job() {

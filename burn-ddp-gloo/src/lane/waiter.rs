@@ -107,6 +107,10 @@ impl Waiter {
         self.check()?;
         let waited = self.first_stall.get_or_insert_with(Instant::now).elapsed();
         let timeout = self.node.config.collective_timeout;
+        if waited > NAP && self.events.is_empty() {
+            let rank = self.roster.members[peer];
+            self.node.keep_watching(self.record.generation, rank);
+        }
         let due = timeout.min(self.next_warning).min(self.next_deadlock_check);
         if waited >= due {
             return self.look_into_delay(peer, waited);

@@ -224,6 +224,9 @@ impl<'a> Applicant<'a> {
                         self.news = format!("the listener at {at} is not this job's: {why}");
                         return Ok(Answer::Unwelcome);
                     }
+                    Event::Closed(from, _) if from == line && asked.is_some() => {
+                        return Ok(Answer::Again);
+                    }
                     Event::Closed(from, why) if from == line => {
                         self.news = nobody(&why);
                         return Ok(Answer::Absent);

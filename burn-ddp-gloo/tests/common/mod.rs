@@ -3,11 +3,14 @@
 #![allow(dead_code, reason = "each test file uses its own part")]
 
 use std::{
+    fmt,
     net::TcpListener,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use burn_ddp_gloo::{Group, GroupConfig, LinkKind};
+use tracing::span;
 
 /// Long enough for a loaded machine, short enough to end a test that hangs.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -65,4 +68,44 @@ pub fn free_port() -> u16 {
     let mut candidates = candidates.take(100);
     let port = candidates.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
     port.expect("a free port")
+}
+
+/// Collects what is logged by the threads that it is made the default for.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<String>>);
+
+impl Log {
+    pub fn capture<R>(&self, body: impl FnOnce() -> R) -> R {
+        // With only one subscriber, `tracing` lets a thread that has none switch an event off for all.
+        let _second = tracing::Dispatch::new(Self::default());
+        tracing::subscriber::with_default(self.clone(), body)
+    }
+
+    pub fn text(&self) -> String {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+impl tracing::Subscriber for Log {
+    fn event(&self, event: &tracing::Event<'_>) {
+        let mut text = self.0.lock().unwrap();
+        event.record(
+            &mut |field: &tracing::field::Field, value: &dyn fmt::Debug| {
+                *text += &format!("{field}={value:?}\n");
+            },
+        );
+    }
+
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
 }
