@@ -34,6 +34,8 @@ mod link;
 mod net;
 mod reduce;
 mod rendezvous;
+#[cfg(test)]
+mod seeds;
 mod system;
 
 pub use config::{GroupConfig, LinkKind};

@@ -4,6 +4,8 @@
 //! that disagree always meet. No rank gets through the sweep unless all headers are equal. Small
 //! payloads ride on the sweep; large ones follow it around a ring.
 
+#[cfg(test)]
+mod tests;
 mod topology;
 mod wire;
 

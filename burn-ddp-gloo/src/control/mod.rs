@@ -10,6 +10,8 @@ mod message;
 mod node;
 mod peers;
 mod report;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub(crate) use driver::ControlThread;

@@ -6,6 +6,8 @@ mod connection;
 pub(crate) mod frame;
 pub(crate) mod handshake;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use connection::Trouble;
 pub(crate) use handshake::{Credentials, LinkKey, Purpose};
