@@ -1,1 +1,60 @@
-//! Distributed data-parallel training for Burn.
+//! Distributed data-parallel training for [Burn](https://burn.dev), across processes and machines.
+//!
+//! Every process (a *rank*) holds a replica of the model and trains on its own share of the data.
+//! Gradients are averaged while backward still runs, so the replicas stay identical.
+//!
+//! With Burn's Learner, add [`Distributed::distributed`] before `launch`. With a loop of your own,
+//! put forward and backward inside [`Ddp::step`]:
+//!
+//! ```
+//! use burn::nn::LinearConfig;
+//! use burn::optim::{GradientsParams, SgdConfig};
+//! use burn::prelude::*;
+//! use burn_ddp::{Ddp, DdpConfig, ProcessGroup};
+//!
+//! let group = ProcessGroup::from_env()?; // one rank, unless a launcher started this process
+//! let device = group.device().autodiff();
+//! let model = LinearConfig::new(4, 1).init(&device);
+//! let mut optim = SgdConfig::new().init();
+//!
+//! let (mut ddp, mut model) = Ddp::new(&group, model, DdpConfig::new())?;
+//! let grads = ddp.step(&mut model, |model| {
+//!     let loss = model.forward(Tensor::<2>::ones([8, 4], &device)).square().mean();
+//!     GradientsParams::from_grads(loss.backward(), model) // already averaged
+//! })?;
+//! model = optim.step(0.1, model, grads);
+//! # Ok::<(), burn_ddp::Error>(())
+//! ```
+
+mod config;
+mod data;
+mod ddp;
+mod decorator;
+mod error;
+mod group;
+mod hooks;
+#[cfg(feature = "train")]
+mod learner;
+mod reducer;
+mod replica;
+mod signals;
+mod support;
+mod sync_batch_norm;
+mod transport;
+
+pub use burn_ddp_gloo::{Group as HostGroup, GroupConfig, LinkKind, ReduceOp};
+pub use burn_ddp_run::{Launch, is_rank};
+
+pub use config::{Compression, DdpConfig};
+#[cfg(feature = "train")]
+pub use data::SampledLoader;
+pub use data::{Batch, Position, Sampler};
+pub use ddp::{Ddp, TrainingState};
+pub use error::{Error, Result};
+pub use group::{DeviceChoice, Placement, ProcessGroup};
+pub use hooks::{BucketParam, CommHook, GradBucket, HookState, Reduction};
+#[cfg(feature = "train")]
+pub use learner::{Distributed, DistributedTraining, Sharding};
+pub use replica::digest;
+pub use sync_batch_norm::SyncBatchNorm;
+pub use transport::{Pending, Transport, TransportChoice};

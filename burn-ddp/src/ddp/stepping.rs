@@ -1,0 +1,203 @@
+//! Runs one micro-batch, whole or not at all.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+
+use super::Ddp;
+use crate::reducer::Step;
+use crate::replica::{Inventory, restore_buffers};
+use crate::support::{lock, warn};
+use crate::{Batch, Error, Result};
+
+/// Where a micro-batch stands in its step.
+#[derive(Clone, Copy)]
+pub(crate) enum MicroBatch {
+    Earlier,
+    /// The step's weighted mean is multiplied by `scale`.
+    Last {
+        scale: f64,
+    },
+}
+
+impl Ddp {
+    /// Runs `body`, which does forward and backward on the model that it is given, and returns
+    /// the gradients averaged over all ranks. They are already averaged when `backward()` returns
+    /// inside it. Every rank makes this call.
+    ///
+    /// All ranks count equally. For batches that differ in size, use [`step_on`](Self::step_on).
+    ///
+    /// After an error or a panic, the model is as it was before the step.
+    pub fn step<M: Module>(
+        &mut self,
+        model: &mut M,
+        body: impl FnOnce(&M) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        self.step_on(model, Batch::new((), 1.0), |model, ()| body(model))
+    }
+
+    /// Like [`step`](Self::step), with each rank's gradient counted by the weight of its `batch`.
+    /// If `body` takes the mean loss over its batch, the result is that of one process on the
+    /// union of all ranks' batches.
+    pub fn step_on<M: Module, T>(
+        &mut self,
+        model: &mut M,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        self.micro_batch(MicroBatch::Last { scale: 1.0 }, model, batch, body)
+    }
+
+    /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
+    /// this micro-batch's own. The next [`step`](Self::step) or [`step_on`](Self::step_on) returns
+    /// the weighted mean of all micro-batches of all ranks.
+    pub fn accumulate<M: Module, T>(
+        &mut self,
+        model: &mut M,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<()> {
+        self.micro_batch(MicroBatch::Earlier, model, batch, body)
+            .map(drop)
+    }
+
+    pub(crate) fn micro_batch<M: Module, T>(
+        &mut self,
+        place: MicroBatch,
+        model: &mut M,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        if self.group.is_joining() {
+            return Err(Error::Joining);
+        }
+        let weight = batch.weight();
+        let body = |model: &M| {
+            batch
+                .into_item()
+                .map_or_else(GradientsParams::new, |item| body(model, item))
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.run(place, model, weight, body)));
+        match outcome {
+            Ok(result) => self
+                .group
+                .report(result)
+                .inspect_err(|_| self.roll_back(model)),
+            Err(panic) => {
+                let text = panic.downcast_ref::<String>().map(String::as_str);
+                let text = text
+                    .or(panic.downcast_ref::<&str>().copied())
+                    .unwrap_or("no message");
+                self.group
+                    .host()
+                    .abort(&format!("it panicked in step {}: {text}", self.steps));
+                self.roll_back(model);
+                resume_unwind(panic)
+            }
+        }
+    }
+
+    fn run<M: Module>(
+        &mut self,
+        place: MicroBatch,
+        model: &mut M,
+        weight: f64,
+        body: impl FnOnce(&M) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        self.validate(weight)?;
+        let earlier = lock(&self.reducer).accumulated.micro_batches;
+        self.reseed(earlier);
+        if matches!(place, MicroBatch::Last { scale: 1.0 })
+            && earlier == 0
+            && weight > 0.0
+            && self.is_alone()
+        {
+            let gradients = body(model);
+            self.steps += 1;
+            return Ok(gradients);
+        }
+
+        let mut inventory = Inventory::of(model)?;
+        let mut shares = None;
+        if let MicroBatch::Last { scale } = place {
+            let opened = self.open_step(model, inventory, weight, scale)?;
+            (inventory, shares) = (opened.0, Some(opened.1));
+        }
+        let inventory = Arc::new(inventory);
+        self.undo
+            .get_or_insert_with(|| (inventory.clone(), lock(&self.reducer).hook_state.clone()));
+        let source = shares.as_ref().map(|shares| shares.source());
+
+        let shares = shares.map(|shares| (shares, self.steps));
+        let step = Step::begin(&self.group, &self.reducer, &inventory, weight, shares);
+        let mut gradients = body(&step.attach(model));
+        if weight == 0.0 {
+            self.rewrote_model = true;
+            restore_buffers(model, &inventory);
+        }
+        let has_buffers = inventory.entries.iter().any(|entry| !entry.trainable);
+        let after = (source.is_some() && has_buffers)
+            .then(|| Inventory::of(model))
+            .transpose()?;
+        let mut changes =
+            self.changed_buffers(after.as_ref().unwrap_or(&inventory), after.is_some())?;
+        if let Some(path) = step.end(&mut gradients, &mut changes)? {
+            self.warn_of_bypass(&path);
+        }
+
+        if let Some(source) = source {
+            if let Some(after) = after {
+                self.sync_buffers(source, model, &after, &changes)?;
+            }
+            self.undo = None;
+            self.steps += 1;
+        }
+        Ok(gradients)
+    }
+
+    fn validate(&self, weight: f64) -> Result<()> {
+        let problem = if !(weight.is_finite() && weight >= 0.0) {
+            format!("a batch's weight must be finite and not negative, but is {weight}")
+        } else if self.group.current_step().is_some() {
+            "a step began inside another: step each model in turn".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Usage(format!(
+            "rank {}: {problem}",
+            self.group.rank()
+        )))
+    }
+
+    /// Whether a step is plain Burn, with nobody to talk to and nothing to wait for.
+    fn is_alone(&self) -> bool {
+        self.group.world_size() == 1
+            && self.group.host().min_ranks().is_none()
+            && lock(&self.reducer).hook.is_none()
+            && !self.got_signal()
+    }
+
+    pub(super) fn roll_back<M: Module>(&mut self, model: &mut M) {
+        self.synced.forget(&self.volatile);
+        let mut reducer = lock(&self.reducer);
+        reducer.accumulated = Default::default();
+        if let Some((inventory, hook_state)) = self.undo.take() {
+            reducer.hook_state = hook_state;
+            self.rewrote_model = true;
+            restore_buffers(model, &inventory);
+        }
+    }
+
+    fn warn_of_bypass(&self, path: &str) {
+        self.bypass_warning.call_once(|| {
+            warn(&format!(
+                "rank {}: the gradient of `{path}` did not pass through `Param::val` on the step's \
+                 model, so it is averaged only after the step's closure; that sends every gradient \
+                 twice, and clipping is exact only if the optimizer does it",
+                self.group.rank()
+            ));
+        });
+    }
+}

@@ -1,0 +1,115 @@
+//! Access to a parameter's own node, the leaf where Burn looks for its gradient.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::ops::{Backward, Ops};
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{
+    Autodiff, Backend, Dispatch, DispatchKindConversion, DispatchTensor, TensorMetadata,
+};
+use burn::prelude::*;
+
+use super::Gradients;
+use super::ops::{Decorator, from_flat, into_flat};
+use crate::support::lock;
+
+/// A trainable parameter, for the length of one step.
+pub(crate) struct Leaf {
+    node: Box<dyn Node>,
+    idle_references: usize,
+}
+
+impl Leaf {
+    /// Whether an operation that went around the taps may still add to this leaf's gradient.
+    /// A clone that the user holds looks the same, which costs time and never correctness.
+    pub(crate) fn is_bypassed(&self) -> bool {
+        self.node.references() > self.idle_references
+    }
+
+    /// Removes what backward has put on the leaf so far.
+    pub(crate) fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
+        self.node.take(gradients)
+    }
+
+    /// Adds a flat gradient to the leaf's.
+    pub(crate) fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) {
+        self.node.give(gradients, gradient);
+    }
+}
+
+/// Opens `parameters`, which are trainable leaves like `root`.
+///
+/// Burn shows a node only to a backward step, so this runs a backward that computes nothing.
+pub(crate) fn open_leaves(
+    root: &Tensor<1>,
+    parameters: impl Iterator<Item = DispatchTensor>,
+) -> Vec<Leaf> {
+    let sink = LeafSink::default();
+    let chain = parameters.fold(root.clone().into_dispatch(), |chain, leaf| {
+        Dispatch::probe(chain, leaf, sink.clone())
+    });
+    Tensor::<1>::from_dispatch(chain).backward();
+    let nodes = std::mem::take(&mut *lock(&sink.0));
+    let leaves = nodes.into_iter().rev().map(|node| Leaf {
+        idle_references: node.references(),
+        node,
+    });
+    leaves.collect()
+}
+
+trait Node: Send {
+    fn references(&self) -> usize;
+    fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>>;
+    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>);
+}
+
+struct TypedNode<B: Backend, N> {
+    tensor: FloatTensor<Autodiff<B>>,
+    node: Arc<N>,
+}
+
+impl<B: Backend, N: Send + Sync> Node for TypedNode<B, N>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    fn references(&self) -> usize {
+        Arc::strong_count(&self.node)
+    }
+
+    fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
+        gradients.remove::<B>(&self.tensor).map(into_flat::<B>)
+    }
+
+    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) {
+        let gradient = B::float_reshape(from_flat::<B>(gradient), self.tensor.shape());
+        gradients.register::<B>(self.tensor.id(), gradient);
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct LeafSink(Arc<Mutex<Vec<Box<dyn Node>>>>);
+
+impl fmt::Debug for LeafSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("LeafSink")
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Probe;
+
+impl<B: Backend> Backward<B, 2> for Probe
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = (FloatTensor<Autodiff<B>>, LeafSink);
+
+    fn backward(self, ops: Ops<Self::State, 2>, _: &mut Gradients, _: &mut Checkpointer) {
+        let (tensor, sink) = ops.state;
+        if let [_, Some(node)] = ops.parents {
+            lock(&sink.0).push(Box::new(TypedNode::<B, _> { tensor, node }));
+        }
+    }
+}

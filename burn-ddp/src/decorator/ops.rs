@@ -1,0 +1,178 @@
+//! The backend extension.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+use burn::backend::Cube;
+#[cfg(feature = "flex")]
+use burn::backend::Flex;
+use burn::backend::autodiff::NodeId;
+use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
+use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{
+    Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor, TensorMetadata,
+    backend_extension,
+};
+use burn::prelude::*;
+
+use super::Gradients;
+use super::leaf::{LeafSink, Probe};
+
+/// What a node of ours can do when backward reaches it. Tensors are flat and have no autodiff.
+pub(crate) trait Backprop {
+    /// Takes the gradient of this node. Only a node that an ordinary operation used has one.
+    fn take_gradient(&mut self) -> Tensor<1>;
+    /// Adds `gradient` to that of the first parent.
+    fn pass_on(&mut self, gradient: Tensor<1>);
+    /// All gradients of this backward so far.
+    fn gradients(&mut self) -> &mut Gradients;
+}
+
+#[derive(Clone)]
+pub(super) struct Callback(pub(super) Arc<CallbackFn>);
+type CallbackFn = dyn Fn(&mut dyn Backprop) + Send + Sync;
+
+impl fmt::Debug for Callback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Callback")
+    }
+}
+
+/// The default bodies serve back ends without autodiff, where there is nothing to record.
+#[backend_extension(
+    Flex: cfg(feature = "flex"),
+    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Autodiff,
+)]
+pub(super) trait Decorator: Backend {
+    fn record(
+        value: FloatTensor<Self>,
+        first: FloatTensor<Self>,
+        second: FloatTensor<Self>,
+        callback: Callback,
+    ) -> FloatTensor<Self> {
+        drop((first, second, callback));
+        value
+    }
+
+    fn probe(
+        chain: FloatTensor<Self>,
+        leaf: FloatTensor<Self>,
+        sink: LeafSink,
+    ) -> FloatTensor<Self> {
+        drop((leaf, sink));
+        chain
+    }
+
+    fn node_id(tensor: FloatTensor<Self>) -> Option<u64> {
+        drop(tensor);
+        None
+    }
+}
+
+#[cfg(feature = "flex")]
+impl Decorator for Flex {}
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+impl Decorator for Cube {}
+
+impl<B: Backend, C: CheckpointStrategy> Decorator for Autodiff<B, C>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    fn record(
+        value: FloatTensor<Self>,
+        first: FloatTensor<Self>,
+        second: FloatTensor<Self>,
+        callback: Callback,
+    ) -> FloatTensor<Self> {
+        let node = Backward::<B, 2>::prepare::<C>(Recorded, [first.node(), second.node()]);
+        match node.compute_bound().stateful() {
+            OpsKind::Tracked(node) => node.finish(callback, value.into_primitive()),
+            OpsKind::UnTracked(node) => node.finish(value.into_primitive()),
+        }
+    }
+
+    fn probe(
+        chain: FloatTensor<Self>,
+        leaf: FloatTensor<Self>,
+        sink: LeafSink,
+    ) -> FloatTensor<Self> {
+        let node = Backward::<B, 2>::prepare::<C>(Probe, [chain.node(), leaf.node()]);
+        match node.compute_bound().stateful() {
+            OpsKind::Tracked(node) => node.finish((leaf, sink), chain.into_primitive()),
+            OpsKind::UnTracked(node) => node.finish(chain.into_primitive()),
+        }
+    }
+
+    fn node_id(tensor: FloatTensor<Self>) -> Option<u64> {
+        Some(tensor.id().value)
+    }
+}
+
+#[derive(Debug)]
+struct Recorded;
+
+impl<B: Backend> Backward<B, 2> for Recorded
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = Callback;
+
+    fn backward(self, ops: Ops<Callback, 2>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        (ops.state.0)(&mut Reached::<B> {
+            first_parent: ops.parents[0].as_ref().map(|parent| parent.id),
+            ops: &ops,
+            gradients,
+            backend: PhantomData,
+        });
+    }
+}
+
+struct Reached<'a, B> {
+    ops: &'a Ops<Callback, 2>,
+    first_parent: Option<NodeId>,
+    gradients: &'a mut Gradients,
+    backend: PhantomData<B>,
+}
+
+impl<B: Backend> Backprop for Reached<'_, B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    fn take_gradient(&mut self) -> Tensor<1> {
+        into_flat::<B>(self.gradients.consume::<B>(&self.ops.node))
+    }
+
+    fn pass_on(&mut self, gradient: Tensor<1>) {
+        if let Some(parent) = self.first_parent {
+            self.gradients
+                .register::<B>(parent, from_flat::<B>(gradient));
+        }
+    }
+
+    fn gradients(&mut self) -> &mut Gradients {
+        self.gradients
+    }
+}
+
+pub(super) fn into_flat<B: Backend>(tensor: FloatTensor<B>) -> Tensor<1>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let flat = Shape::new([tensor.shape().num_elements()]);
+    let tensor = BackendTensor::Float(B::float_reshape(tensor, flat));
+    Tensor::from_dispatch(DispatchTensor::from_backend(tensor))
+}
+
+/// Callers make sure that `tensor` is on the model's device and has no autodiff.
+pub(super) fn from_flat<B: Backend>(tensor: Tensor<1>) -> FloatTensor<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    DispatchTensor::try_into_backend(tensor.into_dispatch())
+        .expect("a gradient stays on the back end that made it")
+        .float()
+}

@@ -1,0 +1,73 @@
+//! What can go wrong.
+
+/// The result of a call that involves other ranks.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure of distributed training. Its message names the cause, the rank and what to try.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The group could not form, lost a rank, timed out, or its ranks made different calls.
+    #[error(transparent)]
+    Group(#[from] burn_ddp_gloo::Error),
+
+    /// The ranks hold different models or settings.
+    #[error("{0}")]
+    Mismatch(String),
+
+    /// A replica no longer equals the others.
+    #[error(
+        "`{path}` on rank {rank} has drifted from rank {reference}'s by step {step}: give every \
+         rank the same optimizer and learning rate, and make gradients only inside `Ddp::step`"
+    )]
+    #[non_exhaustive]
+    Drift {
+        /// The first parameter that differs.
+        path: String,
+        /// The first rank that disagrees with the most common value.
+        rank: usize,
+        /// A rank that holds the most common value.
+        reference: usize,
+        /// The number of steps taken.
+        step: u64,
+    },
+
+    /// A call that cannot work as it was made.
+    #[error("{0}")]
+    Usage(String),
+
+    /// The device is missing, unsupported, or failed.
+    #[error("{0}")]
+    Device(String),
+
+    /// A [`Transport`](crate::Transport) failed.
+    #[error("{0}")]
+    Transport(String),
+
+    /// Training state could not be saved, sent or loaded.
+    #[error("{0}")]
+    State(String),
+
+    /// A rank got Ctrl-C or SIGTERM. Every rank gets this error from the same step.
+    #[error("rank {rank} was asked to stop by a signal")]
+    #[non_exhaustive]
+    Stopped {
+        /// The first rank that got the signal.
+        rank: usize,
+    },
+
+    /// A process is joining the job. Every rank gets this error from the same step, and passes
+    /// it to [`Ddp::recover`](crate::Ddp::recover).
+    #[error("a process is joining the job: pass this error to `Ddp::recover`")]
+    Joining,
+}
+
+impl Error {
+    /// Whether every rank meets this error by itself, so that none is left waiting.
+    pub(crate) fn is_unanimous(&self) -> bool {
+        matches!(
+            self,
+            Self::Mismatch(_) | Self::Drift { .. } | Self::Stopped { .. } | Self::Joining
+        )
+    }
+}

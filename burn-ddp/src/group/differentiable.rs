@@ -1,0 +1,96 @@
+//! Collectives that gradients flow through.
+
+use std::sync::Arc;
+
+use burn::prelude::*;
+use burn::tensor::DType;
+
+use super::ProcessGroup;
+use super::collectives::{flatten, like, take_rows, with_rows};
+use crate::decorator::record;
+use crate::reducer::Step;
+use crate::{ReduceOp, Result, support::warn};
+
+/// The loss of the whole group is the weighted mean of the ranks' losses, and these give its
+/// gradient. Every rank's backward must reach the result. A rank that only replays a batch at
+/// weight zero adds nothing. Burn has no higher-order gradients.
+impl ProcessGroup {
+    /// The sum of all ranks' tensors.
+    pub fn all_reduce_with_grad<const D: usize>(&self, tensor: Tensor<D>) -> Result<Tensor<D>> {
+        let (shape, device) = (tensor.shape(), tensor.device());
+        let step = self.current_step();
+        let weight = step.as_ref().map_or(1.0, |step| step.weight());
+        let input = flatten(tensor);
+        let label = format!("differentiable sum of shape {shape}");
+
+        let own = input.clone().without_autodiff();
+        let own = if weight > 0.0 { own } else { own.zeros_like() };
+        let sum = self.transport.all_reduce(&label, own, ReduceOp::Sum).wait();
+        let sum = like(self.report(sum)?, shape, &device);
+        if !input.is_tracked() {
+            return Ok(sum);
+        }
+
+        let anchor = step.as_ref().map_or(input.clone(), Step::expect_collective);
+        let step = step.as_ref().map(Arc::downgrade).unwrap_or_default();
+        let group = self.clone();
+        Ok(record(sum, (input, anchor), move |node| {
+            let gradient = node.take_gradient();
+            let unknown = gradient.zeros_like().add_scalar(f32::NAN);
+            let sum = || group.sum_gradients(&label, gradient, weight);
+            // Backward cannot return an error: the step keeps it, and else the next call does.
+            let sum = match step.upgrade() {
+                Some(step) => step.run_collective(node.gradients(), sum),
+                None => sum().inspect_err(|error| warn(&error.to_string())).ok(),
+            };
+            node.pass_on(sum.unwrap_or(unknown));
+        }))
+    }
+
+    /// Every rank's tensor, by rank. They may differ in their first dimension. A rank that only
+    /// replays a batch sees its own rows; for the others it has none.
+    pub fn all_gather_with_grad<const D: usize>(
+        &self,
+        tensor: Tensor<D>,
+    ) -> Result<Vec<Tensor<D>>> {
+        let shape = tensor.shape();
+        let has_data = self.current_step().is_none_or(|step| step.weight() > 0.0);
+        let rows = self.gather_rows(&shape, has_data)?;
+        let start = |rank: usize| rows[..rank].iter().sum::<usize>();
+        let own = self.rank();
+
+        let options = (&tensor.device(), tensor.dtype());
+        let zeros = |rows| Tensor::zeros(with_rows(&shape, rows), options);
+        let before = zeros(start(own));
+        let after = zeros(start(rows.len()) - start(own + 1));
+        let padded = Tensor::cat(vec![before, take_rows(&tensor, 0, rows[own]), after], 0);
+        let all = self.all_reduce_with_grad(padded)?;
+
+        let part = |rank: usize| take_rows(&all, start(rank), rows[rank]);
+        let mut parts: Vec<_> = (0..rows.len()).map(part).collect();
+        if !has_data {
+            // Tied to the sum, so that this rank's backward reaches it as the others' do.
+            parts[own] = tensor + all.sum().mul_scalar(0.0).unsqueeze();
+        }
+        Ok(parts)
+    }
+
+    /// The reducer will scale this rank's gradients by `weight`, so divide that out beforehand.
+    fn sum_gradients(&self, label: &str, gradient: Tensor<1>, weight: f64) -> Result<Tensor<1>> {
+        let dtype = gradient.dtype();
+        let wide = gradient.cast(if dtype == DType::F64 {
+            dtype
+        } else {
+            DType::F32
+        });
+        let own = if weight > 0.0 {
+            wide * weight
+        } else {
+            wide.zeros_like()
+        };
+        let label = format!("gradient of {label}");
+        let sum = self.transport.all_reduce(&label, own, ReduceOp::Sum).wait();
+        let sum = self.report(sum)?;
+        Ok(if weight > 0.0 { sum / weight } else { sum }.cast(dtype))
+    }
+}

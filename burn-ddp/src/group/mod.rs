@@ -1,0 +1,234 @@
+//! The ranks of a job, and what they can do together.
+
+mod collectives;
+mod device;
+mod differentiable;
+mod messages;
+
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once, Weak};
+
+use burn::prelude::*;
+
+pub(crate) use collectives::{flatten, like};
+pub use device::{DeviceChoice, Placement};
+pub(crate) use device::{arithmetic, ensure_supported};
+pub(crate) use messages::{decode, encode};
+
+use crate::reducer::Step;
+use crate::support::{lock, warn};
+use crate::{Error, HostGroup, Result, Transport, transport};
+
+/// The ranks of a job. Clones are handles on the same group.
+///
+/// Every rank must make the same collective calls in the same order; ranks that do not all get an
+/// error that shows both calls.
+#[derive(Clone)]
+pub struct ProcessGroup {
+    peers: HostGroup,
+    transport: Arc<dyn Transport>,
+    device: Device,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// The step under way, which collectives inside forward need to know.
+    step: Mutex<Weak<Step>>,
+    /// Burn's loader trait has no downcast, so the Learner recognises our loaders by this list.
+    #[cfg_attr(not(feature = "train"), expect(dead_code))]
+    loaders: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
+    detach_warning: Once,
+    joining: AtomicBool,
+}
+
+impl ProcessGroup {
+    /// Joins the job that a launcher started this process in, or makes a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::new(HostGroup::from_env()?, Placement::from_env()?)
+    }
+
+    /// A group over `peers`, which come from [`GroupConfig::connect`](crate::GroupConfig::connect)
+    /// or [`HostGroup::from_env`]. Every rank makes this call.
+    pub fn new(peers: HostGroup, placement: Placement) -> Result<Self> {
+        let placed = placement
+            .device
+            .open(peers.local_rank())
+            .and_then(|device| {
+                let transport = transport::select(&peers, &device, placement.transport)?;
+                Ok((device, transport))
+            });
+        let (device, transport) = placed.inspect_err(|error| peers.abort(&error.to_string()))?;
+        Ok(Self::assemble(peers, transport, device))
+    }
+
+    fn assemble(peers: HostGroup, transport: Arc<dyn Transport>, device: Device) -> Self {
+        let shared = Shared {
+            step: Mutex::default(),
+            loaders: Mutex::default(),
+            detach_warning: Once::new(),
+            joining: AtomicBool::new(peers.joined_late()),
+        };
+        Self {
+            peers,
+            transport,
+            device,
+            shared: Arc::new(shared),
+        }
+    }
+
+    /// Sends tensors through `transport` from now on. Every rank must do the same.
+    #[must_use]
+    pub fn with_transport(mut self, transport: Arc<dyn Transport>) -> Self {
+        self.transport = transport;
+        self
+    }
+
+    /// This process's number, from 0. It can change when the group regroups.
+    pub fn rank(&self) -> usize {
+        self.peers.rank()
+    }
+
+    /// The number of ranks. It can change when the group regroups.
+    pub fn world_size(&self) -> usize {
+        self.peers.world_size()
+    }
+
+    /// This process's number among those on its host.
+    pub fn local_rank(&self) -> usize {
+        self.peers.local_rank()
+    }
+
+    /// The device that this rank should train on. Call `autodiff()` on it for the model.
+    pub fn device(&self) -> Device {
+        self.device.clone()
+    }
+
+    /// The transport that carries this group's tensors.
+    pub fn transport(&self) -> &Arc<dyn Transport> {
+        &self.transport
+    }
+
+    /// The same ranks, for collectives and messages on plain slices.
+    pub fn host(&self) -> &HostGroup {
+        &self.peers
+    }
+
+    /// The bytes that this rank has sent so far.
+    pub fn bytes_sent(&self) -> u64 {
+        self.peers.bytes_sent() + self.transport.bytes_sent()
+    }
+
+    /// Whether this process joined a running job and has yet to get its state from
+    /// [`Ddp::recover`](crate::Ddp::recover). Until then it must make no collective call of its own.
+    pub fn is_joining(&self) -> bool {
+        self.shared.joining.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_joined(&self) {
+        self.shared.joining.store(false, Ordering::Relaxed);
+    }
+
+    /// Waits until every rank has made this call.
+    pub fn barrier(&self) -> Result<()> {
+        Ok(self.peers.barrier()?)
+    }
+
+    /// Runs `work` on one rank of each host, and only then on the others: the first fills a
+    /// cache, such as a download folder, and the rest find it full.
+    pub fn first_on_each_host<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        if self.is_joining() {
+            return Ok(work());
+        }
+        let hosts = self.peers.hosts();
+        let turn = self.peers.labelled("first on each host");
+        if hosts[..self.rank()].contains(&hosts[self.rank()]) {
+            turn.barrier()?;
+            return Ok(work());
+        }
+        let result = work();
+        turn.barrier()?;
+        Ok(result)
+    }
+
+    /// A group of `ranks` alone, numbered in the order given, or `None` on the other ranks.
+    /// Every rank of this group makes the call, with the same list.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        let Some(members) = self.peers.subgroup(ranks)? else {
+            return Ok(None);
+        };
+        let transport = self.transport.subgroup(&members)?;
+        Ok(Some(Self::assemble(members, transport, self.device())))
+    }
+
+    /// Makes the group usable again after a failed step. Every rank that is left makes this call.
+    /// To go on training after losing a rank, use [`Ddp::recover`](crate::Ddp::recover).
+    pub fn regroup(&self) -> Result<()> {
+        self.transport.regroup()
+    }
+
+    /// Passes `result` on, and tells the other ranks of a failure that they would wait on.
+    pub(crate) fn report<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| {
+            if !error.is_unanimous() && self.peers.check().is_ok() {
+                self.peers.abort(&error.to_string());
+            }
+        })
+    }
+
+    /// Whether a new generation may get past `error`.
+    pub(crate) fn can_recover_from(&self, error: &Error) -> bool {
+        // A transport may notice a lost peer first, in words of its own.
+        let lost_a_peer = self
+            .peers
+            .check()
+            .is_err_and(|cause| cause.is_peer_failure());
+        self.peers.min_ranks().is_some()
+            && match error {
+                Error::Joining => true,
+                Error::Group(cause) => cause.is_peer_failure(),
+                Error::Transport(_) => lost_a_peer,
+                _ => false,
+            }
+    }
+
+    pub(crate) fn current_step(&self) -> Option<Arc<Step>> {
+        lock(&self.shared.step).upgrade()
+    }
+
+    pub(crate) fn set_current_step(&self, step: &Arc<Step>) {
+        *lock(&self.shared.step) = Arc::downgrade(step);
+    }
+
+    #[cfg(feature = "train")]
+    pub(crate) fn loaders(&self) -> std::sync::MutexGuard<'_, Vec<Weak<dyn Any + Send + Sync>>> {
+        lock(&self.shared.loaders)
+    }
+
+    /// Strips autodiff from `tensor`, and says once that this cuts the graph.
+    pub(crate) fn detach<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        if tensor.is_tracked() {
+            self.shared.detach_warning.call_once(|| {
+                warn(&format!(
+                    "rank {}: a tracked tensor was detached to be sent, so no gradient flows \
+                     through the collective; use `all_reduce_with_grad` or `all_gather_with_grad` \
+                     if one should",
+                    self.rank()
+                ));
+            });
+        }
+        tensor.without_autodiff()
+    }
+}
+
+impl fmt::Debug for ProcessGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProcessGroup")
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .field("transport", &self.transport.name())
+            .field("device", &self.device)
+            .finish()
+    }
+}

@@ -1,0 +1,313 @@
+//! Checkpoints on disk: Burn's three files, and a manifest that is written last.
+//!
+//! A checkpoint is complete when its manifest exists, and the newest complete one is never
+//! deleted, so a kill at any moment leaves one that loads.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+use std::{fmt, fs};
+
+use burn::tensor::Bytes;
+use burn::train::checkpoint::{Checkpointer, CheckpointerError};
+use serde::{Deserialize, Serialize};
+
+use super::metrics::History;
+use super::records::{Arriving, PARTS, Part, Records};
+use crate::ddp::{Carry, StoredTensors};
+use crate::group::{decode, encode};
+use crate::support::lock;
+use crate::{Error, Position, Result};
+
+const MANIFEST_VERSION: u32 = 1;
+/// Starts the name of a checkpoint taken within an epoch. Others are named by their epoch.
+const STEP_PREFIX: &str = "step-";
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Resume {
+    Epoch(usize),
+    Latest,
+}
+
+/// `ddp-NAME.msgpack`: what resuming needs besides Burn's records. This is a stored format, as are
+/// the types in it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    version: u32,
+    /// Microseconds since 1970.
+    saved_at: u64,
+    pub(super) position: Position,
+    pub(super) history: History,
+    pub(super) carry: Carry,
+    pub(super) local_hook_states: Vec<StoredTensors>,
+}
+
+/// The part of a manifest that every version has.
+#[derive(Deserialize)]
+struct Heading {
+    version: u32,
+    saved_at: u64,
+    position: Position,
+}
+
+impl Manifest {
+    pub(super) fn new(
+        position: Position,
+        history: History,
+        carry: Carry,
+        local_hook_states: Vec<StoredTensors>,
+    ) -> Self {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self {
+            version: MANIFEST_VERSION,
+            saved_at: now.as_micros() as u64,
+            position,
+            history,
+            carry,
+            local_hook_states,
+        }
+    }
+}
+
+pub(super) struct Found {
+    pub(super) name: String,
+    pub(super) saved_at: u64,
+    epoch: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Checkpoints {
+    directory: PathBuf,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By epoch, the checkpoints that Burn's strategy may decide to save.
+    expected: HashMap<usize, (Manifest, Arriving)>,
+    /// The names to delete, once they are not the newest.
+    unwanted: BTreeSet<String>,
+}
+
+impl Checkpoints {
+    pub(super) fn new(directory: PathBuf) -> Self {
+        Self {
+            directory,
+            state: Arc::default(),
+        }
+    }
+
+    pub(super) fn find(&self, resume: Resume) -> Option<Found> {
+        match resume {
+            Resume::Latest => self
+                .complete()
+                .into_iter()
+                .max_by_key(|found| found.saved_at),
+            // Plain Burn's checkpoints have no manifest.
+            Resume::Epoch(epoch) => self.has_records(&epoch.to_string()).then(|| Found {
+                name: epoch.to_string(),
+                saved_at: 0,
+                epoch,
+            }),
+        }
+    }
+
+    pub(super) fn missing(&self, epoch: usize) -> Error {
+        let [path, ..] = self.record_paths(&epoch.to_string());
+        problem(
+            "find",
+            &path,
+            "no rank has all the files of that epoch; try `resume_latest`",
+        )
+    }
+
+    /// The number of finished epochs in the newest checkpoint.
+    pub(super) fn latest_epoch(&self) -> Option<usize> {
+        self.find(Resume::Latest).map(|found| found.epoch)
+    }
+
+    pub(super) fn read(&self, name: &str) -> Result<(Records, Option<Manifest>)> {
+        let [model, optim, scheduler] = self.record_paths(name).map(|path| {
+            fs::read(&path)
+                .map(Bytes::from_bytes_vec)
+                .map_err(|error| problem("read", &path, error))
+        });
+        let records = Records([model?, optim?, scheduler?]);
+        let path = self.manifest_path(name);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((records, None)),
+            bytes => bytes.map_err(|error| problem("read", &path, error))?,
+        };
+        let heading: Heading = decode(&bytes).map_err(|error| problem("read", &path, error))?;
+        if heading.version > MANIFEST_VERSION {
+            return Err(problem("read", &path, "a newer burn-ddp wrote it; upgrade"));
+        }
+        let manifest = decode(&bytes).map_err(|error| problem("read", &path, error))?;
+        Ok((records, Some(manifest)))
+    }
+
+    /// Gets ready for the records of `epoch`, which arrive only if Burn's strategy saves it.
+    pub(super) fn expect_epoch(&self, epoch: usize, manifest: Manifest) {
+        lock(&self.state)
+            .expected
+            .insert(epoch, (manifest, Arriving::default()));
+    }
+
+    pub(super) fn write_step(&self, records: &Records, manifest: &Manifest) -> Result<()> {
+        let name = format!("{STEP_PREFIX}{}", manifest.carry.steps);
+        self.write(&mut lock(&self.state), &name, records, manifest)
+    }
+
+    fn write(
+        &self,
+        state: &mut State,
+        name: &str,
+        records: &Records,
+        manifest: &Manifest,
+    ) -> Result<()> {
+        fs::create_dir_all(&self.directory)
+            .map_err(|error| problem("create", &self.directory, error))?;
+        let manifest = encode(manifest)?;
+        let contents = records
+            .0
+            .iter()
+            .map(|bytes| &bytes[..])
+            .chain([&manifest[..]]);
+        let paths = self
+            .record_paths(name)
+            .into_iter()
+            .chain([self.manifest_path(name)]);
+        let mut written = Vec::new();
+        for (index, (path, bytes)) in paths.zip(contents).enumerate() {
+            let partial = self.directory.join(format!("partial-{index}"));
+            write_durably(&partial, bytes).map_err(|error| problem("write", &partial, error))?;
+            written.push((partial, path));
+        }
+        // Files of an earlier run by this name must never mix with the new ones.
+        self.remove(name)?;
+        for (partial, path) in written {
+            fs::rename(partial, &path).map_err(|error| problem("write", &path, error))?;
+        }
+        #[cfg(unix)]
+        fs::File::open(&self.directory)
+            .and_then(|directory| directory.sync_all())
+            .unwrap_or_else(|error| tracing::debug!(%error, "cannot sync the checkpoint folder"));
+        state.unwanted.remove(name);
+        self.prune(state)
+    }
+
+    /// Deletes unwanted checkpoints and those of steps, except the newest of all.
+    fn prune(&self, state: &mut State) -> Result<()> {
+        let complete = self.complete();
+        let newest = complete
+            .iter()
+            .max_by_key(|found| found.saved_at)
+            .map(|found| &found.name);
+        let steps = complete
+            .iter()
+            .filter(|found| found.name.starts_with(STEP_PREFIX));
+        state.unwanted.extend(steps.map(|found| found.name.clone()));
+        let mut doomed = state.unwanted.extract_if(.., |name| Some(name) != newest);
+        doomed.try_for_each(|name| self.remove(&name))
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        for path in [self.manifest_path(name)]
+            .into_iter()
+            .chain(self.record_paths(name))
+        {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(problem("delete", &path, error));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn complete(&self) -> Vec<Found> {
+        let files = fs::read_dir(&self.directory)
+            .into_iter()
+            .flatten()
+            .flatten();
+        let found = files.filter_map(|file| {
+            let file_name = file.file_name();
+            let name = file_name
+                .to_str()?
+                .strip_prefix("ddp-")?
+                .strip_suffix(".msgpack")?;
+            let heading: Heading = decode(&fs::read(file.path()).ok()?).ok()?;
+            self.has_records(name).then(|| Found {
+                name: name.to_owned(),
+                saved_at: heading.saved_at,
+                epoch: heading.position.epoch,
+            })
+        });
+        found.collect()
+    }
+
+    fn has_records(&self, name: &str) -> bool {
+        self.record_paths(name).iter().all(|path| path.is_file())
+    }
+
+    fn record_paths(&self, name: &str) -> [PathBuf; 3] {
+        PARTS.map(|part| self.directory.join(format!("{part}-{name}.bpk")))
+    }
+
+    fn manifest_path(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("ddp-{name}.msgpack"))
+    }
+}
+
+/// Burn calls these on one thread for each record, off the training thread.
+impl<R: Part> Checkpointer<R> for Checkpoints {
+    fn save(&self, epoch: usize, record: R) -> Result<(), CheckpointerError> {
+        let state = &mut *lock(&self.state);
+        let Some((_, arriving)) = state.expected.get_mut(&epoch) else {
+            return Ok(());
+        };
+        arriving.add(record)?;
+        let Some((records, (manifest, _))) = arriving
+            .take_if_complete()
+            .and_then(|records| Some((records, state.expected.remove(&epoch)?)))
+        else {
+            return Ok(());
+        };
+        // Records arrive in order, so the epochs before this one were not saved.
+        state.expected.retain(|other, _| *other > epoch);
+        self.write(state, &epoch.to_string(), &records, &manifest)
+            .map_err(for_burn)
+    }
+
+    fn delete(&self, epoch: usize) -> Result<(), CheckpointerError> {
+        let state = &mut *lock(&self.state);
+        state.unwanted.insert(epoch.to_string());
+        self.prune(state).map_err(for_burn)
+    }
+
+    /// Burn restores on every rank before our strategy runs, and panics if a file is missing.
+    /// The real records are loaded later, from whichever rank has them.
+    fn restore(&self, _: usize) -> Result<R, CheckpointerError> {
+        Ok(R::blank())
+    }
+}
+
+fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = fs::File::create(path)?;
+    file.write_all(bytes)?;
+    file.sync_all()
+}
+
+fn problem(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
+    Error::State(format!(
+        "cannot {verb} the checkpoint file {}: {cause}",
+        path.display()
+    ))
+}
+
+fn for_burn(error: Error) -> CheckpointerError {
+    CheckpointerError::IOError(io::Error::other(error))
+}

@@ -1,0 +1,78 @@
+//! Burn's `experiment.log` from the first rank only, and our warnings on the terminal.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use burn::train::ApplicationLoggerInstaller;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{fmt, registry};
+
+use super::Lead;
+
+pub(super) struct ExperimentLog {
+    path: PathBuf,
+    lead: Lead,
+    file: Option<File>,
+}
+
+impl ExperimentLog {
+    pub(super) fn new(directory: &Path, lead: &Lead) -> Self {
+        Self {
+            path: directory.join("experiment.log"),
+            lead: lead.clone(),
+            file: None,
+        }
+    }
+}
+
+impl ApplicationLoggerInstaller for ExperimentLog {
+    fn install(&self) -> Result<(), String> {
+        let file = Mutex::new(Self {
+            path: self.path.clone(),
+            lead: self.lead.clone(),
+            file: None,
+        });
+        let to_file = Targets::new()
+            .with_default(Level::INFO)
+            .with_target("wgpu", Level::WARN);
+        let to_terminal = Targets::new().with_target("burn_ddp", Level::WARN);
+        let installed = registry()
+            .with(
+                fmt::layer()
+                    .with_ansi(false)
+                    .with_writer(file)
+                    .with_filter(to_file),
+            )
+            .with(
+                fmt::layer()
+                    .with_ansi(false)
+                    .without_time()
+                    .with_writer(io::stderr)
+                    .with_filter(to_terminal),
+            )
+            .try_init();
+        // The program has a subscriber of its own, then, and that one gets everything.
+        drop(installed);
+        Ok(())
+    }
+}
+
+impl Write for ExperimentLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.file.is_none() && self.lead.is_ours() {
+            self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            self.file = Some(File::options().create(true).append(true).open(&self.path)?);
+        }
+        self.file
+            .as_mut()
+            .map_or(Ok(bytes.len()), |file| file.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.as_mut().map_or(Ok(()), File::flush)
+    }
+}

@@ -1,0 +1,256 @@
+//! Catches each rank's metrics, and logs whole-set values in their place.
+
+mod tally;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use burn::tensor::TensorReadError;
+use burn::train::logger::{FileMetricLogger, MetricLogger};
+use burn::train::metric::store::{
+    Aggregate, EpochSummary, EventStoreClient, MetricsUpdate, NumericMetricUpdate, Split,
+};
+use burn::train::metric::{
+    Metric, MetricDefinition, MetricEntry, MetricId, MetricMetadata, MetricName, NumericEntry,
+    SerializedEntry,
+};
+
+use super::Lead;
+use crate::support::lock;
+pub(super) use tally::Merged;
+use tally::Tallies;
+
+/// The whole-set values of each merged split, under a key like `valid 3`.
+pub(super) type History = BTreeMap<String, BTreeMap<String, f64>>;
+
+/// The text metric that shows the last whole-set validation values on the dashboard.
+const DASHBOARD_LINE: &str = "Validation, all ranks";
+
+/// Stands between Burn's event store and the loggers. Early stopping and the checkpointing strategy
+/// read from it, so they see whole-set values on every rank.
+#[derive(Clone)]
+pub(super) struct Recorder(Arc<Mutex<State>>);
+
+struct State {
+    lead: Lead,
+    loggers: Vec<Box<dyn MetricLogger>>,
+    names: HashMap<MetricId, MetricName>,
+    history: History,
+    warned: BTreeSet<String>,
+    dashboard_line: String,
+    was_read: bool,
+    current: Current,
+}
+
+/// The split that is being recorded.
+#[derive(Default)]
+struct Current {
+    key: String,
+    batch_sizes: VecDeque<usize>,
+    tallies: Tallies,
+    /// Not logged until the split is committed: validation may have to be done again.
+    held: Vec<MetricsUpdate>,
+}
+
+fn key(split: &Split, epoch: usize) -> String {
+    format!("{split} {epoch}")
+}
+
+impl Recorder {
+    pub(super) fn new(
+        directory: &Path,
+        mut loggers: Vec<Box<dyn MetricLogger>>,
+        lead: &Lead,
+    ) -> Self {
+        loggers.push(Box::new(FileMetricLogger::new(directory)));
+        Self(Arc::new(Mutex::new(State {
+            lead: lead.clone(),
+            loggers,
+            names: HashMap::new(),
+            history: History::new(),
+            warned: BTreeSet::new(),
+            dashboard_line: "none yet".into(),
+            was_read: false,
+            current: Current::default(),
+        })))
+    }
+
+    /// Waits until `store` has passed on all that it was sent: it answers in order.
+    pub(super) fn wait_for(&self, store: &EventStoreClient) {
+        store.find_metric(DASHBOARD_LINE, 1, Aggregate::Mean, &Split::Valid);
+    }
+
+    /// Whether `store` reads from here, and not from a logger that the user added earlier.
+    pub(super) fn is_first_logger(&self, store: &EventStoreClient) -> bool {
+        self.wait_for(store);
+        lock(&self.0).was_read
+    }
+
+    /// Announces that the next update is for a batch of `items`.
+    pub(super) fn expect_batch(&self, items: usize) {
+        lock(&self.0).current.batch_sizes.push_back(items);
+    }
+
+    pub(super) fn discard(&self) {
+        lock(&self.0).current = Current::default();
+    }
+
+    pub(super) fn tallies(&self, split: &Split, epoch: usize) -> Tallies {
+        let current = &lock(&self.0).current;
+        match current.key == key(split, epoch) {
+            true => current.tallies.clone(),
+            false => Tallies::new(),
+        }
+    }
+
+    pub(super) fn has_merged(&self, split: &Split, epoch: usize) -> bool {
+        lock(&self.0).history.contains_key(&key(split, epoch))
+    }
+
+    pub(super) fn history(&self) -> History {
+        lock(&self.0).history.clone()
+    }
+
+    pub(super) fn set_history(&self, history: History) {
+        lock(&self.0).history = history;
+    }
+
+    /// Logs the split, with `merged` as its final values. Returns the unmergeable metrics that have
+    /// not been returned before.
+    pub(super) fn commit(&self, merged: &Merged) -> Vec<String> {
+        let state = &mut *lock(&self.0);
+        let Merged {
+            split,
+            epoch,
+            values,
+            ..
+        } = merged;
+        let finals = state.names.iter().filter_map(|(id, name)| {
+            let entry = NumericEntry::Final(*values.get(name.as_str())?);
+            let text =
+                SerializedEntry::new(format!("epoch {}", entry.current()), entry.serialize());
+            Some(NumericMetricUpdate::new(
+                MetricEntry::new(id.clone(), text),
+                Some(entry),
+                None,
+            ))
+        });
+        let finals = MetricsUpdate::new(Vec::new(), finals.collect());
+        for update in std::mem::take(&mut state.current)
+            .held
+            .into_iter()
+            .chain([finals])
+        {
+            state.write(&update, *epoch, split);
+        }
+        for logger in state.loggers.iter_mut().filter(|_| state.lead.is_ours()) {
+            logger.log_epoch_summary(EpochSummary::new(*epoch, split.clone()));
+        }
+        if *split == Split::Valid {
+            let shown: Vec<String> = values
+                .iter()
+                .map(|(name, value)| format!("{name} {value:.4}"))
+                .collect();
+            state.dashboard_line = format!("epoch {epoch}: {}", shown.join(", "));
+        }
+        state.history.insert(key(split, *epoch), values.clone());
+        let is_new = |name: &&String| state.warned.insert(format!("{split} {name}"));
+        merged.unmergeable.iter().filter(is_new).cloned().collect()
+    }
+}
+
+impl State {
+    fn write(&mut self, update: &MetricsUpdate, epoch: usize, split: &Split) {
+        for logger in self.loggers.iter_mut().filter(|_| self.lead.is_ours()) {
+            logger.log(update.clone(), epoch, split);
+        }
+    }
+}
+
+impl MetricLogger for Recorder {
+    fn log(&mut self, mut update: MetricsUpdate, epoch: usize, split: &Split) {
+        let state = &mut *lock(&self.0);
+        update
+            .entries
+            .retain(|entry| state.names.contains_key(&entry.metric_id));
+        state.current.key = key(split, epoch);
+        // The one update that no batch announced is the end of the split.
+        let batch_size = state.current.batch_sizes.pop_front();
+        for NumericMetricUpdate { entry, .. } in &update.entries_numeric {
+            let Some(name) = state.names.get(&entry.metric_id) else {
+                continue;
+            };
+            let tally = state.current.tallies.entry(name.to_string()).or_default();
+            match (
+                NumericEntry::deserialize(&entry.serialized_entry.serialized),
+                batch_size,
+            ) {
+                (Ok(value), Some(items)) => tally.add(&value, items),
+                (Ok(value), None) => tally.reported = Some(value.current()),
+                (Err(_), _) => {}
+            }
+        }
+        if batch_size.is_none() {
+            update.entries_numeric.clear();
+        }
+        match split {
+            Split::Train => state.write(&update, epoch, split),
+            _ => state.current.held.push(update),
+        }
+    }
+
+    fn read_numeric(
+        &mut self,
+        name: &str,
+        epoch: usize,
+        split: &Split,
+    ) -> Result<Vec<NumericEntry>, String> {
+        let state = &mut *lock(&self.0);
+        state.was_read = true;
+        let value = state
+            .history
+            .get(&key(split, epoch))
+            .and_then(|values| values.get(name));
+        Ok(value
+            .map(|value| NumericEntry::Final(*value))
+            .into_iter()
+            .collect())
+    }
+
+    fn log_metric_definition(&mut self, definition: MetricDefinition) {
+        let state = &mut *lock(&self.0);
+        if definition.name.as_str() != DASHBOARD_LINE {
+            state
+                .names
+                .insert(definition.metric_id.clone(), definition.name.clone());
+            for logger in &mut state.loggers {
+                logger.log_metric_definition(definition.clone());
+            }
+        }
+    }
+
+    fn log_epoch_summary(&mut self, _: EpochSummary) {}
+}
+
+impl Metric for Recorder {
+    type Input = ();
+
+    fn name(&self) -> MetricName {
+        Arc::new(DASHBOARD_LINE.to_owned())
+    }
+
+    fn update(&mut self, (): &(), _: &MetricMetadata) -> Result<SerializedEntry, TensorReadError> {
+        self.compute()
+    }
+
+    fn compute(&mut self) -> Result<SerializedEntry, TensorReadError> {
+        // With nothing serialized, no logger writes it.
+        Ok(SerializedEntry::new(
+            lock(&self.0).dashboard_line.clone(),
+            String::new(),
+        ))
+    }
+
+    fn clear(&mut self) {}
+}

@@ -1,0 +1,223 @@
+//! Data-parallel training with Burn's Learner.
+
+mod checkpoints;
+mod feed;
+mod logging;
+mod metrics;
+mod records;
+mod renderer;
+mod run;
+mod strategy;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use burn::train::logger::MetricLogger;
+use burn::train::metric::Adaptor;
+use burn::train::{
+    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep,
+    TrainingStrategy,
+};
+
+pub use feed::Sharding;
+
+use crate::{CommHook, DdpConfig, ProcessGroup};
+use checkpoints::{Checkpoints, Resume};
+use logging::ExperimentLog;
+use metrics::Recorder;
+use renderer::Standby;
+use strategy::Strategy;
+
+/// Adds [`distributed`](Self::distributed) to Burn's `SupervisedTraining`.
+pub trait Distributed<M: LearnerModel> {
+    /// Trains across the ranks of `group`. Call it last before `launch`, with the `directory` that
+    /// `SupervisedTraining::new` was given. A loader's batch size is per rank.
+    ///
+    /// The first rank alone shows the dashboard and writes logs and checkpoints. To that end, this
+    /// replaces the checkpointers, the application logger and the training strategy.
+    fn distributed(
+        self,
+        group: &ProcessGroup,
+        directory: impl AsRef<Path>,
+        config: DdpConfig,
+    ) -> DistributedTraining<M>;
+}
+
+impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
+    fn distributed(
+        self,
+        group: &ProcessGroup,
+        directory: impl AsRef<Path>,
+        config: DdpConfig,
+    ) -> DistributedTraining<M> {
+        DistributedTraining {
+            training: self,
+            directory: directory.as_ref().to_owned(),
+            loggers: Vec::new(),
+            settings: Settings {
+                group: group.clone(),
+                config,
+                hook: None,
+                sharding: Sharding::Auto,
+                split_validation: true,
+                batch_weight: None,
+                resume: None,
+                checkpoint_every: 0,
+                gradient_checkpointing: false,
+            },
+        }
+    }
+}
+
+/// A `SupervisedTraining` that runs across ranks. Every rank must set it up in the same way.
+#[must_use = "nothing trains until `launch`"]
+pub struct DistributedTraining<M: LearnerModel> {
+    training: SupervisedTraining<M>,
+    directory: PathBuf,
+    loggers: Vec<Box<dyn MetricLogger>>,
+    settings: Settings<M>,
+}
+
+struct Settings<M: LearnerModel> {
+    group: ProcessGroup,
+    config: DdpConfig,
+    hook: Option<Box<dyn CommHook>>,
+    sharding: Sharding,
+    split_validation: bool,
+    batch_weight: Option<Box<BatchWeight<M>>>,
+    resume: Option<Resume>,
+    checkpoint_every: u64,
+    gradient_checkpointing: bool,
+}
+
+type BatchWeight<M> = dyn Fn(&<M as TrainStep>::Input) -> f64 + Send;
+
+impl<M: LearnerModel> DistributedTraining<M> {
+    /// Sends gradients through `hook`, in place of [`DdpConfig::compression`].
+    pub fn with_hook(mut self, hook: impl CommHook) -> Self {
+        self.settings.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// Sets how an ordinary Burn loader is shared out.
+    pub fn with_sharding(mut self, sharding: Sharding) -> Self {
+        self.settings.sharding = sharding;
+        self
+    }
+
+    /// Sets whether validation is split across ranks, as it is by default, or left to the first.
+    /// A metric that is not an average, such as AUROC, turns splitting off by itself.
+    pub fn with_split_validation(mut self, enabled: bool) -> Self {
+        self.settings.split_validation = enabled;
+        self
+    }
+
+    /// Counts each batch's gradient by `weight`, such as its tokens, and not by its items.
+    pub fn with_batch_weight(
+        mut self,
+        weight: impl Fn(&<M as TrainStep>::Input) -> f64 + Send + 'static,
+    ) -> Self {
+        self.settings.batch_weight = Some(Box::new(weight));
+        self
+    }
+
+    /// Adds a metric logger, which is fed on the first rank only and gets whole-set values.
+    /// One that was given to `SupervisedTraining` sees its own rank's values, on every rank.
+    pub fn with_metric_logger(mut self, logger: impl MetricLogger + 'static) -> Self {
+        self.loggers.push(Box::new(logger));
+        self
+    }
+
+    /// Resumes from the last complete checkpoint that any rank has, or starts afresh if there is
+    /// none. For a given epoch, use Burn's own `checkpoint(epoch)`.
+    pub fn resume_latest(mut self) -> Self {
+        self.settings.resume = Some(Resume::Latest);
+        self
+    }
+
+    /// Also takes a checkpoint every `steps` optimizer steps, and when training is interrupted.
+    /// Only the newest of these is kept. 0, the default, takes none.
+    pub fn checkpoint_every(mut self, steps: u64) -> Self {
+        self.settings.checkpoint_every = steps;
+        self
+    }
+
+    /// Recomputes activations in backward to save memory. Burn does not pass its own call of this
+    /// name on to a custom strategy.
+    pub fn gradient_checkpointing(mut self) -> Self {
+        self.settings.gradient_checkpointing = true;
+        self
+    }
+
+    /// Trains. A failure on any rank comes back in the result's `error` on all.
+    pub fn launch(self, learner: Learner<M>) -> LearningResult<M>
+    where
+        <M as InferenceStep>::Output: Adaptor<()>,
+    {
+        let Self {
+            mut training,
+            directory,
+            loggers,
+            settings,
+        } = self;
+        let lead = Lead::default();
+        lead.update(&settings.group);
+        if !lead.is_ours() {
+            let standby = Standby::new(&lead, training.interrupter());
+            training = training.renderer(Box::new(standby));
+        }
+        let recorder = Recorder::new(&directory, loggers, &lead);
+        let checkpoints = Checkpoints::new(directory.join("checkpoint"));
+        training
+            .with_application_logger(Some(Box::new(ExperimentLog::new(&directory, &lead))))
+            .with_metric_logger(recorder.clone())
+            .metric_valid(recorder.clone())
+            .with_custom_checkpointers(
+                checkpoints.clone(),
+                checkpoints.clone(),
+                checkpoints.clone(),
+            )
+            .with_training_strategy(TrainingStrategy::Custom(Arc::new(Strategy::new(
+                settings,
+                Outputs {
+                    lead,
+                    recorder,
+                    checkpoints,
+                },
+            ))))
+            .launch(learner)
+    }
+}
+
+impl<M: LearnerModel> fmt::Debug for DistributedTraining<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DistributedTraining")
+            .field("group", &self.settings.group)
+            .field("directory", &self.directory)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What a run writes to.
+#[derive(Clone)]
+struct Outputs {
+    lead: Lead,
+    recorder: Recorder,
+    checkpoints: Checkpoints,
+}
+
+/// Whether this rank is the one that shows the dashboard and writes files.
+#[derive(Clone, Default)]
+struct Lead(Arc<AtomicBool>);
+
+impl Lead {
+    fn is_ours(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    fn update(&self, group: &ProcessGroup) {
+        self.0.store(group.rank() == 0, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,262 @@
+//! One rank's run, from the first broadcast to the last epoch.
+//!
+//! All progress is in the position and the metric history. So after a failure the ranks adopt
+//! those of the most advanced, and take up the same loop again.
+
+mod roll_call;
+mod splits;
+mod state;
+mod training;
+mod validation;
+
+use burn::train::metric::store::Split;
+use burn::train::{
+    EventProcessorTraining, InferenceStep, Learner, LearnerEvent, LearnerModel, TrainLoader,
+    TrainStep, TrainingComponents, ValidLoader,
+};
+
+use super::feed::Feed;
+use super::{Outputs, Settings, Sharding};
+use crate::replica::{Inventory, Versions};
+use crate::support::warn;
+use crate::{Ddp, Error, Position, ProcessGroup, Result};
+
+struct Run<'a, M: LearnerModel> {
+    group: ProcessGroup,
+    settings: Settings<M>,
+    outputs: &'a Outputs,
+    burn: &'a mut TrainingComponents<M>,
+    learner: &'a mut Learner<M>,
+    ddp: Ddp,
+    train: Feed<<M as TrainStep>::Input>,
+    valid: Feed<<M as InferenceStep>::Input>,
+    position: Position,
+    /// The split that Burn's metrics are in, and its epoch.
+    open_split: Option<(Split, usize)>,
+    /// The number of batches that this rank has had in that split.
+    iteration: usize,
+    /// The last epoch that early stopping has judged, and its verdict.
+    judged: (usize, bool),
+}
+
+/// How the ranks of this generation share the data.
+#[derive(Clone, Copy)]
+struct Division {
+    sharding: Sharding,
+    train_items: usize,
+    valid_is_sharded: bool,
+}
+
+/// Whether training goes on, as all ranks have agreed.
+#[derive(Clone, Copy, PartialEq)]
+#[must_use]
+enum Flow {
+    Continue,
+    Stop,
+}
+
+pub(super) fn train<M: LearnerModel>(
+    mut settings: Settings<M>,
+    outputs: &Outputs,
+    burn: &mut TrainingComponents<M>,
+    learner: &mut Learner<M>,
+    train: TrainLoader<M>,
+    valid: ValidLoader<M>,
+) -> Result<()> {
+    let group = settings.group.clone();
+    let mut device = learner
+        .model()
+        .devices()
+        .into_iter()
+        .next()
+        .unwrap_or_else(|| group.device());
+    if !device.is_autodiff() {
+        device = device.autodiff();
+    }
+    if settings.gradient_checkpointing {
+        device = device.gradient_checkpointing();
+    }
+    learner.fork(&device);
+    let (mut ddp, model) = Ddp::new(&group, learner.model(), settings.config.clone())?;
+    if let Some(hook) = settings.hook.take() {
+        ddp.set_boxed_hook(hook);
+    }
+    let mut run = Run {
+        train: Feed::new(&group, &train, device.clone()),
+        valid: Feed::new(&group, &valid, device.inner()),
+        group,
+        settings,
+        outputs,
+        burn,
+        learner,
+        ddp,
+        position: Position::default(),
+        open_split: None,
+        iteration: 0,
+        judged: (0, false),
+    };
+    let started = run.start(model);
+    run.group.report(started)?;
+    let result = run.train_through_failures();
+    run.abandon_split();
+    result
+}
+
+impl<M: LearnerModel> Run<'_, M> {
+    fn start(&mut self, model: M) -> Result<()> {
+        self.keep_model(model)?;
+        self.flush();
+        if self.settings.split_validation
+            && !self
+                .outputs
+                .recorder
+                .is_first_logger(&self.burn.event_store)
+        {
+            self.settings.split_validation = false;
+            self.warn_once_for_all(
+                "a metric logger that is added before `distributed` sees one rank's values, so \
+                 validation is not split; add it after `distributed`",
+            );
+        }
+        match self.settings.resume.filter(|_| !self.group.is_joining()) {
+            Some(resume) => self.resume(resume),
+            None => Ok(()),
+        }
+    }
+
+    fn train_through_failures(&mut self) -> Result<()> {
+        loop {
+            match self.train_to_the_end() {
+                Ok(()) => return Ok(()),
+                Err(error) => self.recover(error)?,
+            }
+        }
+    }
+
+    fn train_to_the_end(&mut self) -> Result<()> {
+        if self.group.is_joining() {
+            return Err(Error::Joining);
+        }
+        self.outputs.lead.update(&self.group);
+        let division = self.divide_data()?;
+        while self.position.epoch < self.burn.num_epochs {
+            let is_done = |run: &Self, split| run.outputs.recorder.has_merged(&split, run.epoch());
+            if !is_done(self, Split::Train) && self.train_split(division)? == Flow::Stop
+                || !is_done(self, Split::Valid) && self.valid_split(division)? == Flow::Stop
+                || self.end_epoch()? == Flow::Stop
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn divide_data(&self) -> Result<Division> {
+        let own = (self.train.sampler(), self.train.len(), self.valid.len());
+        let all = self.group.gather("data sets", &own)?;
+        let sharding = match self.settings.sharding {
+            Sharding::Auto if own.0.is_none() && all.iter().any(|other| other.1 != own.1) => {
+                Sharding::AlreadySharded
+            }
+            Sharding::Auto if Inventory::of(&self.learner.model())?.has_local_batch_norm => {
+                Sharding::Interleaved
+            }
+            Sharding::Auto => Sharding::Slices,
+            chosen => chosen,
+        };
+        let is_sharded = sharding == Sharding::AlreadySharded;
+        let odd = all
+            .iter()
+            .position(|other| (other.0, other.1) != (all[0].0, all[0].1));
+        if let Some(rank) = odd.filter(|_| !is_sharded) {
+            return Err(Error::Mismatch(format!(
+                "the ranks' training loaders differ: rank 0 has {} items and sampler {:?}, and rank \
+                 {rank} has {} and {:?}; give all the whole data set, or use `Sharding::AlreadySharded`",
+                all[0].1, all[0].0, all[rank].1, all[rank].0
+            )));
+        }
+        Ok(Division {
+            sharding,
+            train_items: if is_sharded {
+                all.iter().map(|rank| rank.1).sum()
+            } else {
+                own.1
+            },
+            valid_is_sharded: is_sharded || all.iter().any(|other| other.2 != own.2),
+        })
+    }
+
+    fn end_epoch(&mut self) -> Result<Flow> {
+        let epoch = self.epoch();
+        if self.settings.config.check_every > 0 {
+            let mut model = self.learner.model();
+            self.ddp.check_replicas(&mut model)?;
+            self.keep_model(model)?;
+        }
+        let next = Position::at_epoch(epoch);
+        let manifest = self.manifest(next)?;
+        let own = self.should_stop_early(epoch);
+        let stop_early = self.group.gather("early stopping", &own)?.contains(&true);
+
+        self.position = next;
+        let ended = self
+            .burn
+            .event_processor
+            .process_train(LearnerEvent::EndEpoch(epoch));
+        self.burn.interrupter.fail_on_error(ended);
+        if let Some(checkpointer) = self
+            .burn
+            .checkpointer
+            .as_mut()
+            .filter(|_| self.outputs.lead.is_ours())
+        {
+            drop(self.learner.model().valid()); // flushes batch-norm statistics
+            self.outputs.checkpoints.expect_epoch(epoch, manifest);
+            checkpointer.checkpoint(self.learner, epoch, &self.burn.event_store);
+        }
+        Ok(if stop_early {
+            Flow::Stop
+        } else {
+            Flow::Continue
+        })
+    }
+
+    /// The strategy is shown each epoch once, and also those before a resume or a join.
+    fn should_stop_early(&mut self, epoch: usize) -> bool {
+        if let Some(strategy) = &mut self.burn.early_stopping {
+            for epoch in self.judged.0 + 1..=epoch {
+                self.judged = (epoch, strategy.should_stop(epoch, &self.burn.event_store));
+            }
+        }
+        self.judged.1
+    }
+
+    /// The epoch under way, from 1 as Burn counts.
+    fn epoch(&self) -> usize {
+        self.position.epoch + 1
+    }
+
+    /// Gives the Learner what the `Ddp` wrote into `model`, a clone of the Learner's own. The only
+    /// way in is a record, so this is skipped where the two share all that changed.
+    fn keep_model(&mut self, model: M) -> Result<()> {
+        if !self.ddp.take_rewrote_model() {
+            return Ok(());
+        }
+        let identity = |model: &M| -> Result<_> {
+            let inventory = Inventory::of(model)?;
+            let nodes: Vec<_> = inventory.entries.iter().map(|entry| entry.node).collect();
+            Ok((nodes, Versions::of(&inventory)?))
+        };
+        if identity(&model)? != identity(&self.learner.model())? {
+            self.learner.load_model(model.into_record());
+            self.ddp.mark_synced(&self.learner.model())?;
+        }
+        Ok(())
+    }
+
+    fn warn_once_for_all(&self, message: &str) {
+        if self.outputs.lead.is_ours() {
+            warn(message);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The way into Burn's Learner.
+
+use std::sync::Mutex;
+
+use burn::train::train::WorkerFailure;
+use burn::train::{
+    Interrupter, Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
+    SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, TrainingError, ValidLoader,
+};
+
+use super::checkpoints::Resume;
+use super::{Outputs, Settings, run};
+use crate::support::lock;
+
+/// Adjusts what Burn hands over, then lets Burn's own `train` call [`Fit`].
+pub(super) struct Strategy<M: LearnerModel>(Fit<M>);
+
+struct Fit<M: LearnerModel> {
+    /// Taken by the one call of `fit`.
+    settings: Mutex<Option<Settings<M>>>,
+    outputs: Outputs,
+}
+
+impl<M: LearnerModel> Strategy<M> {
+    pub(super) fn new(settings: Settings<M>, outputs: Outputs) -> Self {
+        Self(Fit {
+            settings: Mutex::new(Some(settings)),
+            outputs,
+        })
+    }
+}
+
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
+    fn train(
+        &self,
+        learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        mut components: TrainingComponents<M>,
+    ) -> LearningResult<M> {
+        if let Some(settings) = &mut *lock(&self.0.settings) {
+            match components.checkpoint {
+                Some(epoch) => settings.resume = Some(Resume::Epoch(epoch)),
+                // Only for the dashboard. The ranks agree on the checkpoint later.
+                None if settings.resume.is_some() => {
+                    components.checkpoint = self.0.outputs.checkpoints.latest_epoch()
+                }
+                None => {}
+            }
+        }
+        components
+            .summary
+            .take_if(|_| !self.0.outputs.lead.is_ours());
+        self.0.train(learner, train, valid, components)
+    }
+
+    fn fit(
+        &self,
+        components: TrainingComponents<M>,
+        learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        starting_epoch: usize,
+    ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        self.0
+            .fit(components, learner, train, valid, starting_epoch)
+    }
+}
+
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for Fit<M> {
+    fn fit(
+        &self,
+        mut components: TrainingComponents<M>,
+        mut learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        _: usize,
+    ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        if let Some(settings) = lock(&self.settings).take() {
+            let group = settings.group.clone();
+            let result = run::train(
+                settings,
+                &self.outputs,
+                &mut components,
+                &mut learner,
+                train,
+                valid,
+            );
+            if let Err(error) = result {
+                fail(&components.interrupter, group.rank(), error.to_string());
+            }
+        }
+        (learner.model(), components.event_processor)
+    }
+}
+
+/// Makes the `LearningResult` carry `message`, as a failure of the worker `rank`.
+pub(super) fn fail(interrupter: &Interrupter, rank: usize, message: String) {
+    interrupter.fail(TrainingError::Workers(vec![WorkerFailure {
+        device_id: rank,
+        message,
+    }]));
+}

@@ -1,0 +1,254 @@
+//! The buckets of one backward, from launch to averaged gradients.
+
+use std::sync::Arc;
+
+use burn::prelude::*;
+
+use super::accumulated::WeightedSums;
+use super::plan::Plan;
+use super::{Reducer, Shares, pack, scaled, unpack};
+use crate::replica::Inventory;
+use crate::{Error, GradBucket, Pending, ProcessGroup, ReduceOp, Reduction, Result};
+
+/// What stays the same throughout a step that communicates.
+pub(super) struct Setting {
+    pub(super) group: ProcessGroup,
+    pub(super) inventory: Arc<Inventory>,
+    pub(super) shares: Shares,
+    pub(super) step: u64,
+}
+
+pub(super) struct Exchange {
+    setting: Arc<Setting>,
+    plan: Arc<Plan>,
+    /// Which `backward()` of the step this is.
+    backward: usize,
+    /// What earlier micro-batches add.
+    earlier: WeightedSums,
+    /// By entry, whether this rank adds a gradient.
+    used: Vec<u8>,
+    launched: Vec<Stage>,
+    /// The bucket being checked for completeness, and how many of its entries have passed.
+    checked: (usize, usize),
+}
+
+enum Stage {
+    Sent(Box<dyn Pending>),
+    Done(Tensor<1>),
+}
+
+/// The outcome of an [`Exchange`], by entry.
+pub(super) struct Averaged {
+    /// `None` where no rank had a gradient, so that weight decay leaves the parameter alone.
+    pub(super) gradients: Vec<Option<Tensor<1>>>,
+    /// Whether some rank may still add to the gradient after this.
+    pub(super) late: Vec<bool>,
+}
+
+impl Exchange {
+    pub(super) fn new(
+        setting: &Arc<Setting>,
+        reducer: &mut Reducer,
+        backward: usize,
+        first_uses: &[u32],
+    ) -> Result<Self> {
+        let earlier = reducer
+            .accumulated
+            .caught
+            .get_mut(backward)
+            .map(std::mem::take);
+        Ok(Self {
+            plan: reducer.plan(&setting.group, &setting.inventory, first_uses)?,
+            setting: setting.clone(),
+            backward,
+            earlier: earlier.unwrap_or_default(),
+            used: vec![0; first_uses.len()],
+            launched: Vec::new(),
+            checked: (0, 0),
+        })
+    }
+
+    pub(super) fn bucket_count(&self) -> usize {
+        self.plan.buckets.len()
+    }
+
+    /// How many buckets, from the first on, hold only complete gradients.
+    pub(super) fn full_buckets(&mut self, is_complete: impl Fn(usize) -> bool) -> usize {
+        let (bucket, passed) = &mut self.checked;
+        while let Some(entries) = self.plan.buckets.get(*bucket).map(|bucket| &bucket.entries) {
+            match entries.get(*passed) {
+                Some(&entry) if is_complete(entry) => *passed += 1,
+                Some(_) => break,
+                None => (*bucket, *passed) = (*bucket + 1, 0),
+            }
+        }
+        *bucket
+    }
+
+    /// Launches buckets, in order, until `count` are. `take` gives an entry's local gradient.
+    pub(super) fn launch(
+        &mut self,
+        count: usize,
+        reducer: &mut Reducer,
+        mut take: impl FnMut(usize) -> Option<Tensor<1>>,
+    ) -> Result<()> {
+        let (plan, setting) = (self.plan.clone(), self.setting.clone());
+        let own_weight = setting.shares.totals[setting.group.rank()];
+        for (index, bucket) in plan
+            .buckets
+            .iter()
+            .enumerate()
+            .take(count)
+            .skip(self.launched.len())
+        {
+            let gradients = bucket.entries.iter().map(|&entry| {
+                let own = self.own_mean(entry, take(entry));
+                own.unwrap_or_else(|| setting.inventory.entries[entry].zeros())
+            });
+            // Scaled before the sum, which could otherwise overflow a half-precision type.
+            let tensor = scaled(pack(gradients), setting.shares.factor(own_weight));
+            let reduction = match &mut reducer.hook {
+                None => Reduction::Sum(tensor),
+                Some(hook) => {
+                    let bucket = GradBucket {
+                        index,
+                        count: plan.buckets.len(),
+                        step: setting.step,
+                        backward: self.backward,
+                        params: bucket.params.clone(),
+                        tensor,
+                    };
+                    hook.reduce(bucket, &mut reducer.hook_state)
+                }
+            };
+            let stage = self.start(index, reduction)?;
+            self.launched.push(stage);
+        }
+        Ok(())
+    }
+
+    /// The weighted mean of this rank's micro-batches.
+    fn own_mean(&mut self, entry: usize, last: Option<Tensor<1>>) -> Option<Tensor<1>> {
+        let (shares, rank) = (&self.setting.shares, self.setting.group.rank());
+        if let Some(last) = last {
+            self.earlier.add(entry, last, shares.lasts[rank]);
+        }
+        let mean = self
+            .earlier
+            .take(entry, |weight| weight / shares.totals[rank]);
+        self.used[entry] = u8::from(mean.is_some());
+        mean
+    }
+
+    fn start(&self, index: usize, reduction: Reduction) -> Result<Stage> {
+        let Setting { group, step, .. } = &*self.setting;
+        let label = format!(
+            "bucket {} of {}, step {step}",
+            index + 1,
+            self.bucket_count()
+        );
+        let transport = group.transport();
+        Ok(match reduction {
+            Reduction::Sum(tensor) => {
+                Stage::Sent(transport.all_reduce(&label, group.detach(tensor), ReduceOp::Sum))
+            }
+            Reduction::Gather(tensor) => {
+                Stage::Sent(transport.all_gather(&label, group.detach(tensor)))
+            }
+            Reduction::Done(tensor) => Stage::Done(self.fit(index, group.detach(tensor))?),
+        })
+    }
+
+    /// Makes what came back for a bucket fit its parameters.
+    fn fit(&self, index: usize, tensor: Tensor<1>) -> Result<Tensor<1>> {
+        let bucket = &self.plan.buckets[index];
+        let first = &self.setting.inventory.entries[bucket.entries[0]];
+        let expected = bucket.params.last().map_or(0, |param| param.range.end);
+        let [len] = tensor.dims();
+        if len != expected {
+            return Err(Error::Usage(format!(
+                "rank {}: the hook or transport gave {len} values for bucket {index}, which holds \
+                 {expected}",
+                self.setting.group.rank()
+            )));
+        }
+        let tensor = tensor
+            .without_autodiff()
+            .to_device(&first.tensor.device().inner());
+        Ok(if tensor.dtype() == first.dtype {
+            tensor
+        } else {
+            tensor.cast(first.dtype)
+        })
+    }
+
+    /// Launches what is left and waits for everything. `late` marks this rank's late entries.
+    pub(super) fn finish(
+        mut self,
+        reducer: &mut Reducer,
+        late: &[bool],
+        mut take: impl FnMut(usize) -> Option<Tensor<1>>,
+    ) -> Result<Averaged> {
+        let setting = self.setting.clone();
+        let entries = &setting.inventory.entries;
+        self.launch(self.bucket_count(), reducer, &mut take)?;
+        for (index, _) in setting
+            .inventory
+            .leaves()
+            .filter(|(_, entry)| entry.len() == 0)
+        {
+            self.own_mean(index, take(index));
+        }
+
+        // Queued right behind the buckets, whether or not anything is unused.
+        let flags = self
+            .used
+            .iter()
+            .copied()
+            .chain(late.iter().map(|late| u8::from(*late)));
+        let peers = setting
+            .group
+            .host()
+            .labelled(format!("parameters used in step {}", setting.step));
+        let flags = peers.start_all_reduce(flags.collect(), ReduceOp::Max);
+        let buckets = self.settle(reducer)?;
+        let flags = flags.wait()?;
+        let (used, late) = flags.split_at(entries.len());
+
+        let mut gradients = vec![None; entries.len()];
+        for (bucket, flat) in self.plan.buckets.iter().zip(buckets) {
+            let parts = unpack(flat, bucket.params.iter().map(|param| param.range.len()));
+            for (&entry, part) in bucket.entries.iter().zip(parts) {
+                gradients[entry] = Some(part);
+            }
+        }
+        for ((gradient, used), entry) in gradients.iter_mut().zip(used).zip(entries) {
+            *gradient = (*used == 1).then(|| gradient.take().unwrap_or_else(|| entry.zeros()));
+        }
+        Ok(Averaged {
+            gradients,
+            late: late.iter().map(|late| *late == 1).collect(),
+        })
+    }
+
+    /// Resumes the hook round by round, each in bucket order, until every bucket is done.
+    fn settle(&mut self, reducer: &mut Reducer) -> Result<Vec<Tensor<1>>> {
+        let mut done = vec![None; self.launched.len()];
+        let mut queue: std::collections::VecDeque<_> =
+            self.launched.drain(..).enumerate().collect();
+        while let Some((index, stage)) = queue.pop_front() {
+            match stage {
+                Stage::Done(tensor) => done[index] = Some(tensor),
+                Stage::Sent(pending) => {
+                    let result = pending.wait()?;
+                    let next = match &mut reducer.hook {
+                        Some(hook) => hook.resume(index, result, &mut reducer.hook_state),
+                        None => Reduction::Done(result),
+                    };
+                    queue.push_back((index, self.start(index, next)?));
+                }
+            }
+        }
+        Ok(done.into_iter().flatten().collect())
+    }
+}

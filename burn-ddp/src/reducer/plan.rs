@@ -1,0 +1,186 @@
+//! Which gradients share a bucket, and in which order buckets launch.
+//!
+//! From three ranks on, the order of summation follows the offsets in a bucket. So a plan depends
+//! on the order of first use alone, never on timing, and a rerun gives the same bits.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Reducer;
+use crate::replica::Inventory;
+use crate::{BucketParam, LinkKind, ProcessGroup, ReduceOp, Result};
+
+/// Marks an entry that forward has not used.
+pub(super) const NEVER_USED: u32 = u32::MAX;
+
+/// The entries that have gradients, in the order in which backward is expected to make them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LaunchOrder {
+    /// The [`Inventory::layout`] that this holds for.
+    layout: u64,
+    entries: Vec<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    layout: u64,
+    bucket_bytes: usize,
+    pub(super) buckets: Vec<Bucket>,
+}
+
+#[derive(Debug)]
+pub(super) struct Bucket {
+    pub(super) entries: Vec<usize>,
+    pub(super) params: Arc<[BucketParam]>,
+}
+
+impl Reducer {
+    /// The plan for `inventory`. When its layout is new, the ranks agree on one first.
+    pub(super) fn plan(
+        &mut self,
+        group: &ProcessGroup,
+        inventory: &Inventory,
+        first_uses: &[u32],
+    ) -> Result<Arc<Plan>> {
+        let layout = inventory.layout;
+        let order = match &mut self.order {
+            Some(order) if order.layout == layout => order,
+            stale => {
+                let mut earliest = first_uses.to_vec();
+                group
+                    .host()
+                    .labelled("bucket plan")
+                    .all_reduce(&mut earliest, ReduceOp::Min)?;
+                let leaves = inventory.leaves().filter(|(_, entry)| entry.len() > 0);
+                let entries = launch_order(leaves.map(|(index, _)| index).collect(), &earliest);
+                self.plan = None;
+                stale.insert(LaunchOrder { layout, entries })
+            }
+        };
+        let bucket_bytes = self.bucket_bytes.unwrap_or_else(|| {
+            let total = inventory.leaves().map(|(_, entry)| entry.bytes()).sum();
+            default_bucket_bytes(total, group.host().link())
+        });
+        self.plan
+            .take_if(|plan| (plan.layout, plan.bucket_bytes) != (layout, bucket_bytes));
+        let plan = self
+            .plan
+            .get_or_insert_with(|| Arc::new(Plan::new(inventory, order, bucket_bytes)));
+        Ok(plan.clone())
+    }
+
+    /// Takes over the order that another rank, or an earlier run, planned from.
+    pub(crate) fn adopt_order(&mut self, order: Option<LaunchOrder>) {
+        self.order = order;
+        self.plan = None;
+    }
+}
+
+impl Plan {
+    fn new(inventory: &Inventory, order: &LaunchOrder, bucket_bytes: usize) -> Self {
+        let all = &inventory.entries;
+        let size = |index: usize| (all[index].dtype, all[index].bytes());
+        let bucket = |entries: Vec<usize>| {
+            let params = entries.iter().scan(0, |end, &index| {
+                let start = std::mem::replace(end, *end + all[index].len());
+                Some(BucketParam {
+                    path: all[index].path.clone(),
+                    shape: all[index].shape.clone(),
+                    range: start..*end,
+                })
+            });
+            Bucket {
+                params: params.collect(),
+                entries,
+            }
+        };
+        let groups = group_by_size(&order.entries, bucket_bytes, size);
+        Self {
+            layout: order.layout,
+            bucket_bytes,
+            buckets: groups.into_iter().map(bucket).collect(),
+        }
+    }
+}
+
+/// Only the last bucket cannot overlap backward, so it should be a small part of the whole; and
+/// each bucket must be large enough that the link's latency does not show.
+fn default_bucket_bytes(gradient_bytes: usize, link: LinkKind) -> usize {
+    let smallest = if link == LinkKind::SharedMemory {
+        1 << 20
+    } else {
+        256 << 10
+    };
+    (gradient_bytes / 16).clamp(smallest, 16 << 20)
+}
+
+/// Last used, first launched. Entries not used so far go last, where they hold nothing up if a
+/// later step does use them.
+fn launch_order(mut entries: Vec<usize>, first_uses: &[u32]) -> Vec<usize> {
+    entries.sort_by_key(|&entry| {
+        let first_use = first_uses[entry];
+        (
+            first_use == NEVER_USED,
+            std::cmp::Reverse((first_use, entry)),
+        )
+    });
+    entries
+}
+
+/// Cuts `items` into groups of one kind and at most `cap` bytes, ordered by their last item. An
+/// item larger than the cap is alone in its group.
+pub(crate) fn group_by_size<K: PartialEq>(
+    items: &[usize],
+    cap: usize,
+    kind_and_bytes: impl Fn(usize) -> (K, usize),
+) -> Vec<Vec<usize>> {
+    let mut groups: Vec<(usize, Vec<usize>)> = Vec::new();
+    // For each kind: the group being filled, and its bytes.
+    let mut open: Vec<(K, usize, usize)> = Vec::new();
+    for (position, &item) in items.iter().enumerate() {
+        let (kind, bytes) = kind_and_bytes(item);
+        open.retain(|(other, _, filled)| *other != kind || filled + bytes <= cap);
+        match open.iter_mut().find(|(other, ..)| *other == kind) {
+            Some((_, group, filled)) => {
+                *filled += bytes;
+                groups[*group].0 = position;
+                groups[*group].1.push(item);
+            }
+            None => {
+                open.push((kind, groups.len(), bytes));
+                groups.push((position, vec![item]));
+            }
+        }
+    }
+    groups.sort_by_key(|(last, _)| *last);
+    groups.into_iter().map(|(_, group)| group).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_used_launches_first_and_the_unused_last() {
+        assert_eq!(
+            launch_order(vec![0, 1, 2, 3], &[4, NEVER_USED, 0, 9]),
+            [3, 0, 2, 1]
+        );
+    }
+
+    #[test]
+    fn groups_are_capped_and_of_one_kind() {
+        let items = [
+            ('a', 4),
+            ('b', 2),
+            ('a', 4),
+            ('a', 4),
+            ('a', 20),
+            ('b', 2),
+            ('a', 1),
+        ];
+        let groups = group_by_size(&[0, 1, 2, 3, 4, 5, 6], 8, |item| items[item]);
+        assert_eq!(groups, [vec![0, 2], vec![3], vec![4], vec![1, 5], vec![6]]);
+    }
+}

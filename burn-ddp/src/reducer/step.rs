@@ -1,0 +1,380 @@
+//! One micro-batch: the taps on its forward, and what happens as backward reaches them.
+
+mod end;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use burn::prelude::*;
+use burn_ddp_gloo::Work;
+
+use super::exchange::{Averaged, Exchange, Setting};
+use super::taps::{self, Uses};
+use super::turn::{Intent, Turn};
+use super::{Reducer, Shares, scaled, sum};
+use crate::decorator::{Gradients, Leaf, node_id, open_leaves, record};
+use crate::replica::Inventory;
+use crate::support::{lock, warn};
+use crate::{Error, ProcessGroup, ReduceOp, Result};
+
+/// The state of one micro-batch. Taps refer to it weakly, so dropping it leaves nothing behind.
+pub(crate) struct Step {
+    inventory: Arc<Inventory>,
+    reducer: Arc<Mutex<Reducer>>,
+    weight: f64,
+    /// `None` in a micro-batch that only accumulates.
+    setting: Option<Arc<Setting>>,
+    /// The leaf that all anchors hang from.
+    root: Tensor<1>,
+    entry_of_node: HashMap<u64, usize>,
+    state: Mutex<State>,
+}
+
+struct State {
+    leaves: Vec<Option<Leaf>>,
+    uses: Uses,
+    /// By entry, the sum of what its taps caught in the backward under way.
+    caught: Vec<Option<Tensor<1>>>,
+    /// The backward under way, if it communicates, and its announcement.
+    exchange: Option<(Exchange, Work<Result<Turn>>)>,
+    /// The level of the last tap that ran.
+    level: usize,
+    /// The anchors whose tap or collective has run, and which have yet to run themselves.
+    open_anchors: usize,
+    /// Differentiable collectives that backward has yet to reach.
+    collectives_ahead: usize,
+    backwards_done: usize,
+    /// The ranks that ran the last backward.
+    ran: Vec<usize>,
+    /// By entry, whether its gradient may have grown after the anchors ran.
+    late: Vec<bool>,
+    /// By entry, whether the step has given it a gradient.
+    given: Vec<bool>,
+    /// Backward cannot return an error, so the first is kept for the end of the step.
+    error: Option<Error>,
+}
+
+impl Step {
+    /// Starts a micro-batch, which communicates if it has the `shares` of step number `step`.
+    pub(crate) fn begin(
+        group: &ProcessGroup,
+        reducer: &Arc<Mutex<Reducer>>,
+        inventory: &Arc<Inventory>,
+        weight: f64,
+        shares: Option<(Shares, u64)>,
+    ) -> Arc<Self> {
+        let count = inventory.entries.len();
+        let device = inventory.device.clone().unwrap_or_else(|| group.device());
+        let root = Tensor::zeros([1], &device.autodiff()).require_grad();
+        let opened = open_leaves(
+            &root,
+            inventory.leaves().map(|(_, entry)| entry.tensor.dispatch()),
+        );
+        let mut leaves: Vec<Option<Leaf>> = (0..count).map(|_| None).collect();
+        for ((index, _), leaf) in inventory.leaves().zip(opened) {
+            leaves[index] = Some(leaf);
+        }
+        let nodes = inventory
+            .leaves()
+            .filter_map(|(index, entry)| Some((entry.node?, index)));
+        let step = Arc::new(Self {
+            inventory: inventory.clone(),
+            reducer: reducer.clone(),
+            weight,
+            setting: shares.map(|(shares, step)| {
+                Arc::new(Setting {
+                    group: group.clone(),
+                    inventory: inventory.clone(),
+                    shares,
+                    step,
+                })
+            }),
+            root,
+            entry_of_node: nodes.collect(),
+            state: Mutex::new(State {
+                leaves,
+                uses: Uses::new(count),
+                caught: vec![None; count],
+                exchange: None,
+                level: usize::MAX,
+                open_anchors: 0,
+                collectives_ahead: 0,
+                backwards_done: 0,
+                ran: Vec::new(),
+                late: vec![false; count],
+                given: vec![false; count],
+                error: None,
+            }),
+        });
+        group.set_current_step(&step);
+        step
+    }
+
+    pub(crate) fn attach<M: Module>(self: &Arc<Self>, model: &M) -> M {
+        taps::attach(model, self)
+    }
+
+    /// The weight of this rank's batch.
+    pub(crate) fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    /// Makes the step fail with `error`, unless it has failed already.
+    pub(crate) fn fail(&self, error: Error) {
+        lock(&self.state).error.get_or_insert(error);
+    }
+
+    /// An identity on one use of a parameter, whose gradient goes to this step and not to the leaf.
+    pub(super) fn tap<const D: usize>(self: &Arc<Self>, base: Tensor<D>) -> Tensor<D> {
+        let Some(&entry) = node_id(&base).and_then(|node| self.entry_of_node.get(&node)) else {
+            return base;
+        };
+        let mut state = lock(&self.state);
+        let device = self.root.device();
+        let (level, rung) = lock(&self.reducer)
+            .ladder(&device)
+            .rung(state.uses.count(), &device);
+        state.uses.add(entry, level);
+        drop(state);
+
+        let step = Arc::downgrade(self);
+        record(base, (self.anchor(), rung), move |node| {
+            let gradient = node.take_gradient();
+            match step.upgrade() {
+                Some(step) => step.catch(entry, level, gradient, node.gradients()),
+                None => warn("a gradient is lost: call `backward()` in the step that ran forward"),
+            }
+        })
+    }
+
+    /// A node at depth 1, which runs after every tap. The last of them ends the backward. Each tap
+    /// has its own, because a backward consumes the nodes it runs and a step may hold several.
+    fn anchor(self: &Arc<Self>) -> Tensor<1> {
+        let step = Arc::downgrade(self);
+        record(
+            self.root.clone(),
+            (self.root.clone(), self.root.clone()),
+            move |node| {
+                if let Some(step) = step.upgrade() {
+                    let mut state = lock(&step.state);
+                    state.open_anchors -= 1;
+                    if state.open_anchors == 0 {
+                        step.finish_backward(&mut state, node.gradients());
+                    }
+                }
+            },
+        )
+    }
+
+    fn catch(&self, entry: usize, level: usize, gradient: Tensor<1>, gradients: &mut Gradients) {
+        let state = &mut *lock(&self.state);
+        state.open_anchors += 1;
+        state.level = level;
+        state.uses.remove(entry, level);
+        state.caught[entry] = sum(Some(gradient), state.caught[entry].take());
+        self.attempt(state, |state| {
+            self.open_exchange(state)?;
+            // Between two collectives, ranks would launch different numbers of buckets.
+            match state.collectives_ahead {
+                0 => self.launch_full_buckets(state, gradients, Ok),
+                _ => Ok(()),
+            }
+        });
+    }
+
+    /// Notes a collective in the coming backward, and returns the anchor for its node.
+    pub(crate) fn expect_collective(self: &Arc<Self>) -> Tensor<1> {
+        lock(&self.state).collectives_ahead += 1;
+        self.anchor()
+    }
+
+    /// Runs a `collective` inside backward, after the buckets that are full on *every* rank. That
+    /// keeps one order of calls, as NCCL needs, though ranks use different parameters.
+    pub(crate) fn run_collective<T>(
+        &self,
+        gradients: &mut Gradients,
+        collective: impl FnOnce() -> Result<T>,
+    ) -> Option<T> {
+        let state = &mut *lock(&self.state);
+        state.open_anchors += 1;
+        state.collectives_ahead -= 1;
+        self.attempt(state, |state| {
+            self.open_exchange(state)?;
+            if let Some(setting) = &self.setting {
+                self.launch_full_buckets(state, gradients, |own| {
+                    let mut full = [own as u64];
+                    setting
+                        .group
+                        .host()
+                        .labelled("full buckets")
+                        .all_reduce(&mut full, ReduceOp::Min)?;
+                    Ok(full[0] as usize)
+                })?;
+            }
+            collective()
+        })
+    }
+
+    /// Runs `work` unless the step has failed, and keeps its error.
+    fn attempt<T>(
+        &self,
+        state: &mut State,
+        work: impl FnOnce(&mut State) -> Result<T>,
+    ) -> Option<T> {
+        if state.error.is_some() {
+            return None;
+        }
+        let result = match &self.setting {
+            Some(setting) => setting.group.report(work(state)),
+            None => work(state),
+        };
+        result.map_err(|error| state.error = Some(error)).ok()
+    }
+
+    fn open_exchange(&self, state: &mut State) -> Result<()> {
+        if let (Some(setting), None) = (&self.setting, &state.exchange) {
+            let turn =
+                Turn::announce_backward(setting.group.host(), setting.step, state.caught.len());
+            let reducer = &mut lock(&self.reducer);
+            let exchange =
+                Exchange::new(setting, reducer, state.backwards_done, state.uses.first())?;
+            state.exchange = Some((exchange, turn));
+        }
+        Ok(())
+    }
+
+    /// `agree` turns the number of buckets that are full here into the number to launch.
+    fn launch_full_buckets(
+        &self,
+        state: &mut State,
+        gradients: &mut Gradients,
+        agree: impl FnOnce(usize) -> Result<usize>,
+    ) -> Result<()> {
+        let State {
+            exchange: Some((exchange, _)),
+            uses,
+            leaves,
+            caught,
+            level,
+            ..
+        } = state
+        else {
+            return Ok(());
+        };
+        let full = exchange.full_buckets(|entry| {
+            uses.is_complete(entry, *level)
+                && !leaves[entry].as_ref().is_some_and(Leaf::is_bypassed)
+        });
+        let take = |entry| take_local(caught, leaves, gradients, entry);
+        exchange.launch(agree(full)?, &mut lock(&self.reducer), take)
+    }
+
+    /// Puts the gradients on the real leaves, where code after `backward()` finds them.
+    fn finish_backward(&self, state: &mut State, gradients: &mut Gradients) {
+        let bypassed = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::is_bypassed);
+        let late: Vec<bool> = state.leaves.iter().map(bypassed).collect();
+        let averaged = self.attempt(state, |state| match &self.setting {
+            Some(setting) => self.average(setting, state, gradients, &late),
+            None => Ok(self.accumulate(state, gradients, late.clone())),
+        });
+        // After a failure the closure still runs to its end, and may expect gradients to be there.
+        let Averaged {
+            gradients: results,
+            late,
+        } = averaged.unwrap_or_else(|| {
+            let entries = self.inventory.entries.iter();
+            let gradients = entries
+                .map(|entry| entry.trainable.then(|| entry.zeros()))
+                .collect();
+            Averaged { gradients, late }
+        });
+        for (entry, gradient) in results.into_iter().enumerate() {
+            state.late[entry] |= late[entry];
+            if let (Some(leaf), Some(gradient)) = (&state.leaves[entry], gradient) {
+                state.given[entry] = true;
+                leaf.give(gradients, gradient);
+            }
+        }
+        state.backwards_done += 1;
+        state.level = usize::MAX;
+    }
+
+    fn average(
+        &self,
+        setting: &Setting,
+        state: &mut State,
+        gradients: &mut Gradients,
+        late: &[bool],
+    ) -> Result<Averaged> {
+        let (exchange, turn) = state.exchange.take().ok_or_else(|| {
+            Error::Usage("two threads ran `backward()` at once inside one step".into())
+        })?;
+        let take = |entry| take_local(&mut state.caught, &state.leaves, gradients, entry);
+        let mut averaged = exchange.finish(&mut lock(&self.reducer), late, take)?;
+        state.ran = turn.wait()??.ranks_with(Intent::Backward).collect();
+
+        // The repair will weigh a late entry as the last micro-batches', exchanged part and all.
+        let shares = &setting.shares;
+        let weighed = shares.factor(state.ran.iter().map(|&rank| shares.lasts[rank]).sum());
+        for (gradient, _) in averaged
+            .gradients
+            .iter_mut()
+            .zip(&averaged.late)
+            .filter(|(_, late)| **late)
+        {
+            if gradient.is_some() && weighed == 0.0 {
+                return Err(Error::Usage(
+                    "a step whose gradients bypass `Param::val` must end on a micro-batch that \
+                     has weight on some rank"
+                        .into(),
+                ));
+            }
+            *gradient = gradient
+                .take()
+                .map(|gradient| scaled(gradient, weighed.recip()));
+        }
+        Ok(averaged)
+    }
+
+    /// Keeps this backward's gradients for the step's last micro-batch, and returns them as they are.
+    fn accumulate(
+        &self,
+        state: &mut State,
+        gradients: &mut Gradients,
+        late: Vec<bool>,
+    ) -> Averaged {
+        let kept = &mut lock(&self.reducer).accumulated.caught;
+        kept.resize_with(kept.len().max(state.backwards_done + 1), Default::default);
+        let local = (0..late.len()).map(|entry| {
+            let gradient = take_local(&mut state.caught, &state.leaves, gradients, entry)?;
+            if !late[entry] {
+                kept[state.backwards_done].add(entry, gradient.clone(), self.weight);
+            }
+            Some(gradient)
+        });
+        Averaged {
+            gradients: local.collect(),
+            late,
+        }
+    }
+}
+
+/// All of this rank's gradient for `entry`: what its taps caught, and what went around them.
+fn take_local(
+    caught: &mut [Option<Tensor<1>>],
+    leaves: &[Option<Leaf>],
+    gradients: &mut Gradients,
+    entry: usize,
+) -> Option<Tensor<1>> {
+    sum(
+        caught[entry].take(),
+        leaves[entry].as_ref()?.take(gradients),
+    )
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Step")
+    }
+}

@@ -1,0 +1,135 @@
+//! What a micro-batch does once its closure has returned.
+
+use std::sync::Arc;
+
+use burn::optim::GradientsParams;
+
+use super::{State, Step};
+use crate::reducer::exchange::{Exchange, Setting};
+use crate::reducer::repair::repair;
+use crate::reducer::turn::{Intent, Turn};
+use crate::replica::Changes;
+use crate::support::lock;
+use crate::{Error, ReduceOp, Result};
+
+impl Step {
+    /// Ends the micro-batch. If it communicates, `gradients` are then equal on all ranks, and
+    /// `changes` holds the buffers that changed on any.
+    ///
+    /// Returns the path of a parameter whose gradient was still local inside the closure.
+    pub(crate) fn end(
+        &self,
+        gradients: &mut GradientsParams,
+        changes: &mut Changes,
+    ) -> Result<Option<String>> {
+        let state = &mut *lock(&self.state);
+        if let Some(error) = state.error.take() {
+            return Err(error);
+        }
+        let given: std::collections::HashSet<_> = self
+            .inventory
+            .leaves()
+            .filter(|(index, _)| state.given[*index])
+            .map(|(_, entry)| entry.id)
+            .collect();
+        for (index, entry) in self.inventory.leaves() {
+            // A backward that met no tap at all passed unseen.
+            state.late[index] |=
+                !given.contains(&entry.id) && entry.tensor.has_gradient(gradients, entry.id);
+        }
+        match &self.setting {
+            Some(setting) => self.agree_on_end(setting, state, gradients, changes)?,
+            None => self.keep_late(state, gradients),
+        }
+        let late = state.late.iter().position(|late| *late);
+        Ok(late.map(|index| self.inventory.entries[index].path.clone()))
+    }
+
+    fn keep_late(&self, state: &State, gradients: &mut GradientsParams) {
+        let accumulated = &mut lock(&self.reducer).accumulated;
+        accumulated.micro_batches += 1;
+        accumulated.weight += self.weight;
+        for (index, entry) in self
+            .inventory
+            .leaves()
+            .filter(|(index, _)| state.late[*index])
+        {
+            if let Some(gradient) = entry.tensor.remove_gradient(gradients, entry.id) {
+                entry
+                    .tensor
+                    .insert_gradient(gradients, entry.id, gradient.clone());
+                accumulated.bypassed.add(index, gradient, self.weight);
+            }
+        }
+    }
+
+    fn agree_on_end(
+        &self,
+        setting: &Arc<Setting>,
+        state: &mut State,
+        gradients: &mut GradientsParams,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        let reducer = &mut *lock(&self.reducer);
+        let peers = setting.group.host();
+        let mut followed = 0;
+        let turn = loop {
+            let earlier = &reducer.accumulated;
+            let unsent =
+                !earlier.bypassed.is_empty() || earlier.caught.iter().any(|sums| !sums.is_empty());
+            let intent = match followed > 0 || unsent || state.late.contains(&true) {
+                true => Intent::EndAndRepair,
+                false => Intent::End,
+            };
+            let turn = Turn::announce(peers, setting.step, intent, changes)?;
+            let ahead: Vec<usize> = turn.ranks_with(Intent::Backward).collect();
+            if ahead.is_empty() {
+                break turn;
+            }
+            if state.backwards_done > 0 {
+                return Err(Error::Usage(format!(
+                    "rank {} ended step {} after {} `backward()` calls that reached the model, \
+                     and rank {} made more: make the same calls on every rank",
+                    peers.rank(),
+                    setting.step,
+                    state.backwards_done,
+                    ahead[0]
+                )));
+            }
+            let exchange = Exchange::new(setting, reducer, followed, state.uses.first())?;
+            let none_late = vec![false; state.late.len()];
+            exchange.finish(reducer, &none_late, |_| None)?;
+            state.ran = ahead;
+            followed += 1;
+        };
+        turn.merge_into(changes);
+
+        let mut earlier = std::mem::take(&mut reducer.accumulated);
+        if turn.ranks_with(Intent::EndAndRepair).next().is_none() {
+            return Ok(());
+        }
+        for sums in earlier.caught.into_iter().filter(|sums| !sums.is_empty()) {
+            if !state.ran.is_empty() {
+                return Err(Error::Usage(format!(
+                    "rank {}: an earlier micro-batch of step {} called `backward()` more often \
+                     than the last: make the same calls in each",
+                    peers.rank(),
+                    setting.step
+                )));
+            }
+            earlier.bypassed.absorb(sums);
+        }
+        // A rank that ran no backward is all local, and says nothing about the others.
+        let took_part = state.backwards_done > 0;
+        let mut late: Vec<u8> = state
+            .late
+            .iter()
+            .map(|late| u8::from(*late && took_part))
+            .collect();
+        peers
+            .labelled("late gradients")
+            .all_reduce(&mut late, ReduceOp::Max)?;
+        let late: Vec<bool> = late.into_iter().map(|late| late == 1).collect();
+        repair(setting, gradients, &state.ran, &late, earlier.bypassed)
+    }
+}

@@ -1,0 +1,73 @@
+//! Turns Ctrl-C and SIGTERM into a request that all ranks honour at the same step.
+//!
+//! Signal handlers belong to the process, so this is the crate's only global state.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, Mutex};
+
+use signal_hook::{consts, flag};
+
+use crate::support::{lock, warn};
+
+struct Handlers {
+    requested: Arc<AtomicBool>,
+    /// While set, a signal ends the process as it would without us.
+    unwatched: Arc<AtomicBool>,
+    watchers: Mutex<usize>,
+}
+
+static HANDLERS: LazyLock<Handlers> = LazyLock::new(|| {
+    let handlers = Handlers {
+        requested: Arc::default(),
+        unwatched: Arc::new(AtomicBool::new(true)),
+        watchers: Mutex::new(0),
+    };
+    if let Err(error) = handlers.install() {
+        warn(&format!(
+            "a signal will not stop all ranks at one step: {error}"
+        ));
+    }
+    handlers
+});
+
+impl Handlers {
+    fn install(&self) -> std::io::Result<()> {
+        // Only Ctrl-C is fatal the second time: schedulers and launchers may each send a SIGTERM.
+        flag::register_conditional_default(consts::SIGINT, self.requested.clone())?;
+        for signal in [
+            consts::SIGINT,
+            consts::SIGTERM,
+            #[cfg(windows)]
+            consts::SIGBREAK,
+        ] {
+            flag::register_conditional_default(signal, self.unwatched.clone())?;
+            flag::register(signal, self.requested.clone())?;
+        }
+        Ok(())
+    }
+}
+
+/// Holds signals back for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct SignalWatch(());
+
+impl SignalWatch {
+    pub(crate) fn start() -> Self {
+        let mut watchers = lock(&HANDLERS.watchers);
+        *watchers += 1;
+        HANDLERS.unwatched.store(false, SeqCst);
+        Self(())
+    }
+
+    pub(crate) fn stop_requested(&self) -> bool {
+        HANDLERS.requested.load(SeqCst)
+    }
+}
+
+impl Drop for SignalWatch {
+    fn drop(&mut self) {
+        let mut watchers = lock(&HANDLERS.watchers);
+        *watchers -= 1;
+        HANDLERS.unwatched.store(*watchers == 0, SeqCst);
+    }
+}

@@ -1,0 +1,58 @@
+//! How tensors travel between ranks.
+
+pub(crate) mod host;
+mod select;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use burn::prelude::*;
+
+pub use select::TransportChoice;
+pub(crate) use select::select;
+
+use crate::{HostGroup, ReduceOp, Result};
+
+/// Collectives on flat float tensors without autodiff.
+///
+/// All ranks make the same calls in the same order. Each returns at once, and makes progress
+/// without being waited on. A result has the input's device and element type, and the same bits on
+/// every rank. `label` says what a call is for: ranks whose labels, lengths or types differ must
+/// all get an error.
+pub trait Transport: Debug + Send + Sync {
+    /// A short name for logs.
+    fn name(&self) -> &str;
+
+    /// Combines all ranks' tensors, element by element.
+    fn all_reduce(&self, label: &str, tensor: Tensor<1>, op: ReduceOp) -> Box<dyn Pending>;
+
+    /// Gives every rank the tensor of `root`.
+    fn broadcast(&self, label: &str, tensor: Tensor<1>, root: usize) -> Box<dyn Pending>;
+
+    /// Joins all ranks' tensors, in rank order.
+    fn all_gather(&self, label: &str, tensor: Tensor<1>) -> Box<dyn Pending>;
+
+    /// Combines all ranks' tensors and gives each rank its equal part of the result.
+    fn reduce_scatter(&self, label: &str, tensor: Tensor<1>, op: ReduceOp) -> Box<dyn Pending>;
+
+    /// The bytes that this rank has sent other than through its [`HostGroup`].
+    fn bytes_sent(&self) -> u64 {
+        0
+    }
+
+    /// Forms the group's next generation from the ranks that are left or waiting to join: calls
+    /// [`HostGroup::regroup`], then rebuilds whatever else the transport holds.
+    fn regroup(&self) -> Result<()>;
+
+    /// A transport of the same kind among `members`, each of which makes this call.
+    fn subgroup(&self, members: &HostGroup) -> Result<Arc<dyn Transport>>;
+}
+
+/// A collective under way.
+pub trait Pending: Send {
+    /// Whether [`wait`](Self::wait) would return at once.
+    fn is_done(&self) -> bool;
+
+    /// Waits for the result, at most until the collective's deadline.
+    fn wait(self: Box<Self>) -> Result<Tensor<1>>;
+}

@@ -1,0 +1,17 @@
+//! What the tests share: ranks, fixed data, and comparisons.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+mod job;
+pub mod models;
+mod threads;
+mod values;
+
+use std::time::Duration;
+
+pub use job::{Job, on_processes};
+pub use threads::{on_threads, on_threads_with};
+pub use values::*;
+
+/// Generous, because tests may share a slow machine. It only has to end a hang.
+pub const DEADLINE: Duration = Duration::from_secs(240);
