@@ -36,7 +36,9 @@ pub trait Distributed<M: LearnerModel> {
     /// `SupervisedTraining::new` was given. A loader's batch size is per rank.
     ///
     /// The first rank alone shows the dashboard and writes logs and checkpoints. To that end, this
-    /// replaces the checkpointers, the application logger and the training strategy.
+    /// replaces the checkpointers, the application logger and the training strategy. Burn hides
+    /// its `gradient_checkpointing()` call from such a strategy: make the model on
+    /// `device.autodiff().gradient_checkpointing()` instead.
     fn distributed(
         self,
         group: &ProcessGroup,
@@ -65,7 +67,6 @@ impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
                 batch_weight: None,
                 resume: None,
                 checkpoint_every: 0,
-                gradient_checkpointing: false,
             },
         }
     }
@@ -89,7 +90,6 @@ struct Settings<M: LearnerModel> {
     batch_weight: Option<Box<BatchWeight<M>>>,
     resume: Option<Resume>,
     checkpoint_every: u64,
-    gradient_checkpointing: bool,
 }
 
 type BatchWeight<M> = dyn Fn(&<M as TrainStep>::Input) -> f64 + Send;
@@ -141,13 +141,6 @@ impl<M: LearnerModel> DistributedTraining<M> {
     /// Only the newest of these is kept. 0, the default, takes none.
     pub fn checkpoint_every(mut self, steps: u64) -> Self {
         self.settings.checkpoint_every = steps;
-        self
-    }
-
-    /// Recomputes activations in backward to save memory. Burn does not pass its own call of this
-    /// name on to a custom strategy.
-    pub fn gradient_checkpointing(mut self) -> Self {
-        self.settings.gradient_checkpointing = true;
         self
     }
 

@@ -73,9 +73,6 @@ pub(super) fn train<M: LearnerModel>(
     if !device.is_autodiff() {
         device = device.autodiff();
     }
-    if settings.gradient_checkpointing {
-        device = device.gradient_checkpointing();
-    }
     learner.fork(&device);
     let (mut ddp, model) = Ddp::new(&group, learner.model(), settings.config.clone())?;
     if let Some(hook) = settings.hook.take() {

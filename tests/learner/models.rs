@@ -1,0 +1,139 @@
+//! Models and a renderer for particular tests.
+
+use std::sync::{Arc, Mutex};
+
+use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::train::logger::{EvaluationProgressLogger, TrainingProgressLogger};
+use burn::train::metric::MetricDefinition;
+use burn::train::renderer::{
+    EvaluationName, MetricState, MetricsRenderer, MetricsRendererEvaluation,
+    MetricsRendererTraining,
+};
+use burn::train::{ClassificationOutput, InferenceStep, TrainOutput, TrainStep};
+
+use crate::common::models::{CLASSES, Classifier, Examples, WIDTH, classify};
+use crate::common::{device, seeded};
+
+/// An MLP that notes the items of each batch it trains on.
+#[derive(Module, Debug)]
+pub struct Spy {
+    pub inner: Classifier,
+    #[module(skip)]
+    pub batches: Arc<Mutex<Vec<Vec<usize>>>>,
+}
+
+impl Spy {
+    pub fn new() -> Self {
+        Self {
+            inner: crate::mlp(),
+            batches: Arc::default(),
+        }
+    }
+
+    pub fn batches(&self) -> Vec<Vec<usize>> {
+        self.batches.lock().unwrap().clone()
+    }
+}
+
+impl TrainStep for Spy {
+    type Input = Examples;
+    type Output = ClassificationOutput;
+
+    fn step(&self, examples: Examples) -> TrainOutput<ClassificationOutput> {
+        self.batches.lock().unwrap().push(examples.items.clone());
+        TrainStep::step(&self.inner, examples)
+    }
+}
+
+impl InferenceStep for Spy {
+    type Input = Examples;
+    type Output = ClassificationOutput;
+
+    fn step(&self, examples: Examples) -> ClassificationOutput {
+        self.inner.classify(examples)
+    }
+}
+
+/// Has batch norm and dropout.
+#[derive(Module, Debug)]
+pub struct Noisy {
+    first: Linear,
+    pub norm: BatchNorm,
+    dropout: Dropout,
+    head: Linear,
+}
+
+impl Noisy {
+    pub fn new(seed: u64) -> Self {
+        let device = device();
+        let model = Self {
+            first: LinearConfig::new(WIDTH, 32).init(&device),
+            norm: BatchNormConfig::new(32).init(&device),
+            dropout: DropoutConfig::new(0.3).init(),
+            head: LinearConfig::new(32, CLASSES).init(&device),
+        };
+        seeded(model, seed)
+    }
+}
+
+impl TrainStep for Noisy {
+    type Input = Examples;
+    type Output = ClassificationOutput;
+
+    fn step(&self, examples: Examples) -> TrainOutput<ClassificationOutput> {
+        let output = InferenceStep::step(self, examples);
+        TrainOutput::new(self, output.loss.backward(), output)
+    }
+}
+
+impl InferenceStep for Noisy {
+    type Input = Examples;
+    type Output = ClassificationOutput;
+
+    fn step(&self, examples: Examples) -> ClassificationOutput {
+        let hidden = self
+            .norm
+            .forward(self.first.forward(examples.inputs))
+            .tanh();
+        classify(
+            self.head.forward(self.dropout.forward(hidden)),
+            examples.labels,
+        )
+    }
+}
+
+pub struct Silent;
+
+impl MetricsRenderer for Silent {
+    fn manual_close(&mut self) {}
+    fn register_metric(&mut self, _: MetricDefinition) {}
+}
+
+impl MetricsRendererTraining for Silent {
+    fn update_train(&mut self, _: MetricState) {}
+    fn update_valid(&mut self, _: MetricState) {}
+}
+
+impl MetricsRendererEvaluation for Silent {
+    fn update_test(&mut self, _: EvaluationName, _: MetricState) {}
+}
+
+impl TrainingProgressLogger for Silent {
+    fn start(&mut self, _: usize, _: usize, _: Option<usize>, _: Option<&str>) {}
+    fn update_epoch(&mut self, _: usize) {}
+    fn start_split(&mut self, _: &str, _: usize) {}
+    fn update_split(&mut self, _: usize) {}
+    fn end_split(&mut self) {}
+    fn end(&mut self) {}
+    fn log_event_training(&mut self, _: String) {}
+}
+
+impl EvaluationProgressLogger for Silent {
+    fn start_global_progress(&mut self, _: usize) {}
+    fn start_test(&mut self, _: &str, _: usize) {}
+    fn update_test_progress(&mut self, _: usize) {}
+    fn end_test(&mut self) {}
+    fn end_global_progress(&mut self) {}
+    fn log_event_evaluation(&mut self, _: String) {}
+}
