@@ -38,6 +38,7 @@ mod learner;
 mod reducer;
 mod replica;
 mod signals;
+mod statistics;
 mod support;
 mod sync_batch_norm;
 mod transport;
@@ -56,5 +57,6 @@ pub use hooks::{BucketParam, CommHook, GradBucket, HookState, Reduction};
 #[cfg(feature = "train")]
 pub use learner::{Distributed, DistributedTraining, Sharding};
 pub use replica::digest;
+pub use statistics::StepStatistics;
 pub use sync_batch_norm::SyncBatchNorm;
 pub use transport::{Pending, Transport, TransportChoice};

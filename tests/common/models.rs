@@ -129,7 +129,9 @@ impl Classifier {
 
     /// The gradients of the mean loss on `items`.
     pub fn backward(&self, items: &[usize]) -> GradientsParams {
-        TrainStep::step(self, examples(items, &self.head.weight.base().device())).grads
+        // A `base()` that lived through backward would send every test down the slow path.
+        let device = self.head.weight.base().device();
+        TrainStep::step(self, examples(items, &device)).grads
     }
 }
 

@@ -27,7 +27,9 @@ use crate::replica::{self, Inventory, Versions};
 use crate::signals::SignalWatch;
 use crate::support::{lock, mix, short_hash};
 use crate::transport::host::read;
-use crate::{CommHook, Compression, DdpConfig, Error, HookState, ProcessGroup, Result};
+use crate::{
+    CommHook, Compression, DdpConfig, Error, HookState, ProcessGroup, Result, StepStatistics,
+};
 
 /// Keeps one model's replicas identical while they train on different data.
 ///
@@ -53,6 +55,7 @@ pub struct Ddp {
     rewrote_model: bool,
     signals: Option<SignalWatch>,
     bypass_warning: Once,
+    statistics: Option<StepStatistics>,
 }
 
 /// What a rank tells the others when it starts or regroups.
@@ -100,6 +103,7 @@ impl Ddp {
             rewrote_model: false,
             signals: (config.stop_on_signal && crate::is_rank()).then(SignalWatch::start),
             bypass_warning: Once::new(),
+            statistics: None,
             config,
         };
         if group.is_joining() {
@@ -138,6 +142,11 @@ impl Ddp {
     /// The number of steps taken.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// Where the time of the last step went. `None` before the first. It does not communicate.
+    pub fn statistics(&self) -> Option<StepStatistics> {
+        self.statistics
     }
 
     /// Checks now that all ranks hold the same bits, as steps do by themselves every

@@ -18,19 +18,27 @@ struct Opening {
     got_signal: u8,
     sees_joiner: u8,
     changed_a_buffer: u8,
-    padding: [u8; 5],
+    wants_timeline: u8,
+    padding: [u8; 4],
+}
+
+/// What the ranks have agreed on for a step.
+pub(super) struct Opened {
+    /// That of the model as the step finds it.
+    pub(super) inventory: Inventory,
+    pub(super) shares: Shares,
+    pub(super) timeline_writer: Option<usize>,
 }
 
 impl Ddp {
-    /// Agrees on the weights of a step, and brings the replicas in line for it. Takes the
-    /// inventory of `model`, and returns the one that it has afterwards.
+    /// Agrees on the weights of a step, and brings the replicas in line for it.
     pub(super) fn open_step<M: Module>(
         &mut self,
         model: &mut M,
         mut inventory: Inventory,
         weight: f64,
         scale: f64,
-    ) -> Result<(Inventory, Shares)> {
+    ) -> Result<Opened> {
         let mut changes = self.changed_buffers(&inventory, true)?;
         let own = Opening {
             layout: inventory.layout,
@@ -39,7 +47,8 @@ impl Ddp {
             got_signal: self.got_signal().into(),
             sees_joiner: self.group.host().has_waiting_joiners().into(),
             changed_a_buffer: (!changes.is_empty()).into(),
-            padding: [0; 5],
+            wants_timeline: self.group.timeline().is_wanted().into(),
+            padding: [0; 4],
         };
         // The seed tells two wrapped models apart.
         let peers = self.group.host().labelled(format!(
@@ -76,7 +85,11 @@ impl Ddp {
         if self.is_check_due() {
             inventory = self.check_values(model, inventory)?;
         }
-        Ok((inventory, shares))
+        Ok(Opened {
+            inventory,
+            shares,
+            timeline_writer: all.iter().position(|rank| rank.wants_timeline == 1),
+        })
     }
 
     fn is_check_due(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
@@ -9,6 +10,7 @@ use burn::prelude::*;
 use super::Ddp;
 use crate::reducer::Step;
 use crate::replica::{Inventory, restore_buffers};
+use crate::statistics::Activity;
 use crate::support::{lock, warn};
 use crate::{Batch, Error, Result};
 
@@ -109,21 +111,24 @@ impl Ddp {
         self.validate(weight)?;
         let earlier = lock(&self.reducer).accumulated.micro_batches;
         self.reseed(earlier);
+        let group = self.group.clone();
+        let meter = group.meter();
+        let started = meter.begin(group.bytes_sent());
         if matches!(place, MicroBatch::Last { scale: 1.0 })
             && earlier == 0
             && weight > 0.0
             && self.is_alone()
         {
             let gradients = body(model);
-            self.steps += 1;
-            return Ok(gradients);
+            return self.count_step(None).map(|()| gradients);
         }
 
         let mut inventory = Inventory::of(model)?;
-        let mut shares = None;
+        let (mut shares, mut timeline_writer) = (None, None);
         if let MicroBatch::Last { scale } = place {
-            let opened = self.open_step(model, inventory, weight, scale)?;
-            (inventory, shares) = (opened.0, Some(opened.1));
+            let opened = meter.waiting(|| self.open_step(model, inventory, weight, scale))?;
+            (inventory, shares) = (opened.inventory, Some(opened.shares));
+            timeline_writer = opened.timeline_writer;
         }
         let inventory = Arc::new(inventory);
         self.undo
@@ -147,14 +152,21 @@ impl Ddp {
             self.warn_of_bypass(&path);
         }
 
-        if let Some(source) = source {
-            if let Some(after) = after {
-                self.sync_buffers(source, model, &after, &changes)?;
-            }
-            self.undo = None;
-            self.steps += 1;
+        if let (Some(source), Some(after)) = (source, after) {
+            meter.waiting(|| self.sync_buffers(source, model, &after, &changes))?;
+        }
+        meter.note(Activity::MicroBatch, started..Instant::now());
+        if source.is_some() {
+            self.count_step(timeline_writer)?;
         }
         Ok(gradients)
+    }
+
+    fn count_step(&mut self, timeline_writer: Option<usize>) -> Result<()> {
+        self.statistics = Some(self.group.measure_step(self.steps, timeline_writer)?);
+        self.undo = None;
+        self.steps += 1;
+        Ok(())
     }
 
     fn validate(&self, weight: f64) -> Result<()> {
@@ -177,9 +189,11 @@ impl Ddp {
             && self.group.host().min_ranks().is_none()
             && lock(&self.reducer).hook.is_none()
             && !self.got_signal()
+            && !self.group.timeline().is_wanted()
     }
 
     pub(super) fn roll_back<M: Module>(&mut self, model: &mut M) {
+        self.group.meter().discard();
         self.synced.forget(&self.volatile);
         let mut reducer = lock(&self.reducer);
         reducer.accumulated = Default::default();

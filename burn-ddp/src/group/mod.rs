@@ -18,6 +18,7 @@ pub(crate) use device::{arithmetic, ensure_supported};
 pub(crate) use messages::{decode, encode};
 
 use crate::reducer::Step;
+use crate::statistics::{Meter, Timeline};
 use crate::support::{lock, warn};
 use crate::{Error, HostGroup, Result, Transport, transport};
 
@@ -41,6 +42,8 @@ struct Shared {
     loaders: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
     detach_warning: Once,
     joining: AtomicBool,
+    meter: Meter,
+    timeline: Timeline,
 }
 
 impl ProcessGroup {
@@ -60,15 +63,22 @@ impl ProcessGroup {
                 Ok((device, transport))
             });
         let (device, transport) = placed.inspect_err(|error| peers.abort(&error.to_string()))?;
-        Ok(Self::assemble(peers, transport, device))
+        Ok(Self::assemble(peers, transport, device, true))
     }
 
-    fn assemble(peers: HostGroup, transport: Arc<dyn Transport>, device: Device) -> Self {
+    fn assemble(
+        peers: HostGroup,
+        transport: Arc<dyn Transport>,
+        device: Device,
+        is_whole_job: bool,
+    ) -> Self {
         let shared = Shared {
             step: Mutex::default(),
             loaders: Mutex::default(),
             detach_warning: Once::new(),
             joining: AtomicBool::new(peers.joined_late()),
+            meter: Meter::default(),
+            timeline: Timeline::from_env(is_whole_job),
         };
         Self {
             peers,
@@ -159,7 +169,12 @@ impl ProcessGroup {
             return Ok(None);
         };
         let transport = self.transport.subgroup(&members)?;
-        Ok(Some(Self::assemble(members, transport, self.device())))
+        Ok(Some(Self::assemble(
+            members,
+            transport,
+            self.device(),
+            false,
+        )))
     }
 
     /// Makes the group usable again after a failed step. Every rank that is left makes this call.
@@ -191,6 +206,14 @@ impl ProcessGroup {
                 Error::Transport(_) => lost_a_peer,
                 _ => false,
             }
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.shared.meter
+    }
+
+    pub(crate) fn timeline(&self) -> &Timeline {
+        &self.shared.timeline
     }
 
     pub(crate) fn current_step(&self) -> Option<Arc<Step>> {

@@ -7,6 +7,7 @@ mod metrics;
 mod records;
 mod renderer;
 mod run;
+mod statistics;
 mod strategy;
 
 use std::fmt;
@@ -28,6 +29,7 @@ use checkpoints::{Checkpoints, Resume};
 use logging::ExperimentLog;
 use metrics::Recorder;
 use renderer::Standby;
+use statistics::StatisticsMetrics;
 use strategy::Strategy;
 
 /// Adds [`distributed`](Self::distributed) to Burn's `SupervisedTraining`.
@@ -67,6 +69,7 @@ impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
                 batch_weight: None,
                 resume: None,
                 checkpoint_every: 0,
+                statistics: StatisticsMetrics::default(),
             },
         }
     }
@@ -90,6 +93,7 @@ struct Settings<M: LearnerModel> {
     batch_weight: Option<Box<BatchWeight<M>>>,
     resume: Option<Resume>,
     checkpoint_every: u64,
+    statistics: StatisticsMetrics,
 }
 
 type BatchWeight<M> = dyn Fn(&<M as TrainStep>::Input) -> f64 + Send;
@@ -127,6 +131,12 @@ impl<M: LearnerModel> DistributedTraining<M> {
     /// One that was given to `SupervisedTraining` sees its own rank's values, on every rank.
     pub fn with_metric_logger(mut self, logger: impl MetricLogger + 'static) -> Self {
         self.loggers.push(Box::new(logger));
+        self
+    }
+
+    /// Adds each step's [`StepStatistics`](crate::StepStatistics) to the training metrics.
+    pub fn with_statistics(mut self) -> Self {
+        self.training = self.settings.statistics.register(self.training);
         self
     }
 

@@ -1,6 +1,7 @@
 //! The buckets of one backward, from launch to averaged gradients.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn::prelude::*;
 
@@ -8,6 +9,8 @@ use super::accumulated::WeightedSums;
 use super::plan::Plan;
 use super::{Reducer, Shares, pack, scaled, unpack};
 use crate::replica::Inventory;
+use crate::statistics::Activity;
+use crate::transport::host::Collective;
 use crate::{Error, GradBucket, Pending, ProcessGroup, ReduceOp, Reduction, Result};
 
 /// What stays the same throughout a step that communicates.
@@ -33,7 +36,11 @@ pub(super) struct Exchange {
 }
 
 enum Stage {
-    Sent(Box<dyn Pending>),
+    Sent {
+        pending: Box<dyn Pending>,
+        at: Instant,
+        bytes: usize,
+    },
     Done(Tensor<1>),
 }
 
@@ -147,14 +154,14 @@ impl Exchange {
             index + 1,
             self.bucket_count()
         );
-        let transport = group.transport();
+        let send = |call: Collective, tensor: Tensor<1>| Stage::Sent {
+            at: Instant::now(),
+            bytes: tensor.dims()[0] * tensor.dtype().size(),
+            pending: call.start(&**group.transport(), &label, group.detach(tensor)),
+        };
         Ok(match reduction {
-            Reduction::Sum(tensor) => {
-                Stage::Sent(transport.all_reduce(&label, group.detach(tensor), ReduceOp::Sum))
-            }
-            Reduction::Gather(tensor) => {
-                Stage::Sent(transport.all_gather(&label, group.detach(tensor)))
-            }
+            Reduction::Sum(tensor) => send(Collective::AllReduce(ReduceOp::Sum), tensor),
+            Reduction::Gather(tensor) => send(Collective::AllGather, tensor),
             Reduction::Done(tensor) => Stage::Done(self.fit(index, group.detach(tensor))?),
         })
     }
@@ -236,11 +243,16 @@ impl Exchange {
         let mut done = vec![None; self.launched.len()];
         let mut queue: std::collections::VecDeque<_> =
             self.launched.drain(..).enumerate().collect();
+        // A bucket is under way only once the one before it is through.
+        let mut link_free = None;
         while let Some((index, stage)) = queue.pop_front() {
             match stage {
                 Stage::Done(tensor) => done[index] = Some(tensor),
-                Stage::Sent(pending) => {
-                    let result = pending.wait()?;
+                Stage::Sent { pending, at, bytes } => {
+                    let (result, ended) = pending.wait_timed()?;
+                    let started = at.max(link_free.replace(ended).unwrap_or(at));
+                    let meter = self.setting.group.meter();
+                    meter.note(Activity::Bucket { index, bytes }, started..ended);
                     let next = match &mut reducer.hook {
                         Some(hook) => hook.resume(index, result, &mut reducer.hook_state),
                         None => Reduction::Done(result),

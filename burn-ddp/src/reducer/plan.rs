@@ -129,7 +129,7 @@ fn launch_order(mut entries: Vec<usize>, first_uses: &[u32]) -> Vec<usize> {
 }
 
 /// Cuts `items` into groups of one kind and at most `cap` bytes, ordered by their last item. An
-/// item larger than the cap is alone in its group.
+/// item of over half the cap is alone, which saves copying it, and does not cut the others' group short.
 pub(crate) fn group_by_size<K: PartialEq>(
     items: &[usize],
     cap: usize,
@@ -140,6 +140,10 @@ pub(crate) fn group_by_size<K: PartialEq>(
     let mut open: Vec<(K, usize, usize)> = Vec::new();
     for (position, &item) in items.iter().enumerate() {
         let (kind, bytes) = kind_and_bytes(item);
+        if bytes > cap / 2 {
+            groups.push((position, vec![item]));
+            continue;
+        }
         open.retain(|(other, _, filled)| *other != kind || filled + bytes <= cap);
         match open.iter_mut().find(|(other, ..)| *other == kind) {
             Some((_, group, filled)) => {
@@ -181,6 +185,6 @@ mod tests {
             ('a', 1),
         ];
         let groups = group_by_size(&[0, 1, 2, 3, 4, 5, 6], 8, |item| items[item]);
-        assert_eq!(groups, [vec![0, 2], vec![3], vec![4], vec![1, 5], vec![6]]);
+        assert_eq!(groups, [vec![0, 2], vec![4], vec![1, 5], vec![3, 6]]);
     }
 }

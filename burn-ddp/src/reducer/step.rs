@@ -5,6 +5,7 @@ mod end;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use burn::prelude::*;
 use burn_ddp_gloo::Work;
@@ -15,11 +16,13 @@ use super::turn::{Intent, Turn};
 use super::{Reducer, Shares, scaled, sum};
 use crate::decorator::{Gradients, Leaf, node_id, open_leaves, record};
 use crate::replica::Inventory;
+use crate::statistics::Activity;
 use crate::support::{lock, warn};
 use crate::{Error, ProcessGroup, ReduceOp, Result};
 
 /// The state of one micro-batch. Taps refer to it weakly, so dropping it leaves nothing behind.
 pub(crate) struct Step {
+    group: ProcessGroup,
     inventory: Arc<Inventory>,
     reducer: Arc<Mutex<Reducer>>,
     weight: f64,
@@ -44,6 +47,8 @@ struct State {
     open_anchors: usize,
     /// Differentiable collectives that backward has yet to reach.
     collectives_ahead: usize,
+    /// When the backward under way first reached this step.
+    backward_since: Option<Instant>,
     backwards_done: usize,
     /// The ranks that ran the last backward.
     ran: Vec<usize>,
@@ -79,6 +84,7 @@ impl Step {
             .leaves()
             .filter_map(|(index, entry)| Some((entry.node?, index)));
         let step = Arc::new(Self {
+            group: group.clone(),
             inventory: inventory.clone(),
             reducer: reducer.clone(),
             weight,
@@ -100,6 +106,7 @@ impl Step {
                 level: usize::MAX,
                 open_anchors: 0,
                 collectives_ahead: 0,
+                backward_since: None,
                 backwards_done: 0,
                 ran: Vec::new(),
                 late: vec![false; count],
@@ -170,6 +177,7 @@ impl Step {
     fn catch(&self, entry: usize, level: usize, gradient: Tensor<1>, gradients: &mut Gradients) {
         let state = &mut *lock(&self.state);
         state.open_anchors += 1;
+        state.backward_since.get_or_insert_with(Instant::now);
         state.level = level;
         state.uses.remove(entry, level);
         state.caught[entry] = sum(Some(gradient), state.caught[entry].take());
@@ -272,10 +280,14 @@ impl Step {
 
     /// Puts the gradients on the real leaves, where code after `backward()` finds them.
     fn finish_backward(&self, state: &mut State, gradients: &mut Gradients) {
+        let meter = self.group.meter();
+        if let Some(since) = state.backward_since.take() {
+            meter.note(Activity::Backward, since..Instant::now());
+        }
         let bypassed = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::is_bypassed);
         let late: Vec<bool> = state.leaves.iter().map(bypassed).collect();
         let averaged = self.attempt(state, |state| match &self.setting {
-            Some(setting) => self.average(setting, state, gradients, &late),
+            Some(setting) => meter.waiting(|| self.average(setting, state, gradients, &late)),
             None => Ok(self.accumulate(state, gradients, late.clone())),
         });
         // After a failure the closure still runs to its end, and may expect gradients to be there.

@@ -3,6 +3,8 @@
 //! Both are announced by the same call, so a rank whose loss reached no parameter learns that the
 //! others are exchanging gradients, and joins in. Nobody waits for the answer before sending.
 
+use std::time::Duration;
+
 use burn_ddp_gloo::Work;
 
 use crate::replica::Changes;
@@ -17,6 +19,9 @@ pub(super) enum Intent {
     EndAndRepair,
 }
 
+/// An announcement is an intent, the microseconds that the rank has worked, and the changes.
+const CHANGES_AT: usize = 1 + size_of::<u64>();
+
 /// Every rank's announcement.
 pub(super) struct Turn {
     messages: Vec<u8>,
@@ -28,9 +33,11 @@ impl Turn {
         peers: &HostGroup,
         step: u64,
         intent: Intent,
+        worked: Duration,
         changes: &Changes,
     ) -> Result<Self> {
-        let message = [&[intent as u8], changes.as_bytes()].concat();
+        let worked = (worked.as_micros() as u64).to_be_bytes();
+        let message = [&[intent as u8][..], &worked, changes.as_bytes()].concat();
         let peers = peers.labelled(format!("backward or end of step {step}"));
         Ok(Self {
             messages: peers.all_gather(&message)?,
@@ -48,6 +55,7 @@ impl Turn {
                 peers,
                 step,
                 Intent::Backward,
+                Duration::ZERO,
                 &Changes::none(entries),
             ))
         })
@@ -58,10 +66,17 @@ impl Turn {
         messages.filter_map(move |(rank, message)| (message[0] == intent as u8).then_some(rank))
     }
 
+    /// The rank that worked longest. Big-endian numbers compare as their bytes do.
+    pub(super) fn slowest_rank(&self) -> usize {
+        let messages = self.messages.chunks(self.message_len).enumerate();
+        let slowest = messages.max_by_key(|&(_, message)| &message[1..CHANGES_AT]);
+        slowest.map_or(0, |(rank, _)| rank)
+    }
+
     /// Adds the buffers that changed on any rank.
     pub(super) fn merge_into(&self, changes: &mut Changes) {
         for message in self.messages.chunks(self.message_len) {
-            changes.merge(&message[1..]);
+            changes.merge(&message[CHANGES_AT..]);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The detach-then-copy transport, which serves every Burn device.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn::prelude::*;
 use burn::tensor::{DType, bf16, f16};
@@ -29,7 +30,7 @@ impl HostTransport {
             if let Err(error @ Error::Device(_)) = &result {
                 peers.abort(&error.to_string());
             }
-            Ok(result)
+            Ok(result.map(|tensor| (tensor, Instant::now())))
         });
         Box::new(HostPending(work))
     }
@@ -65,7 +66,7 @@ impl Transport for HostTransport {
     }
 }
 
-struct HostPending(Work<Result<Tensor<1>>>);
+struct HostPending(Work<Result<(Tensor<1>, Instant)>>);
 
 impl Pending for HostPending {
     fn is_done(&self) -> bool {
@@ -73,6 +74,10 @@ impl Pending for HostPending {
     }
 
     fn wait(self: Box<Self>) -> Result<Tensor<1>> {
+        Ok(self.wait_timed()?.0)
+    }
+
+    fn wait_timed(self: Box<Self>) -> Result<(Tensor<1>, Instant)> {
         self.0.wait()?
     }
 }

@@ -5,6 +5,7 @@ mod select;
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn::prelude::*;
 
@@ -55,4 +56,10 @@ pub trait Pending: Send {
 
     /// Waits for the result, at most until the collective's deadline.
     fn wait(self: Box<Self>) -> Result<Tensor<1>>;
+
+    /// Like [`wait`](Self::wait), and also says when the collective ended, for statistics. By
+    /// default, that is taken to be when the wait does.
+    fn wait_timed(self: Box<Self>) -> Result<(Tensor<1>, Instant)> {
+        Ok((self.wait()?, Instant::now()))
+    }
 }

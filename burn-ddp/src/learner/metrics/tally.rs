@@ -6,6 +6,8 @@ use burn::train::metric::NumericEntry;
 use burn::train::metric::store::Split;
 use serde::{Deserialize, Serialize};
 
+use crate::learner::statistics::FIGURES;
+
 /// Burn's metrics that are known to be averages, even from a single batch.
 const AVERAGES: [&str; 2] = ["Loss", "Accuracy"];
 
@@ -114,6 +116,7 @@ impl Merged {
 fn average(name: &str, tallies: &[&Tally]) -> Option<f64> {
     // Any metric equals the mean of a single batch, or of equal ones: that proves nothing.
     let proven = AVERAGES.contains(&name)
+        || FIGURES.iter().any(|figure| figure.0 == name)
         || tallies.iter().any(|tally| tally.varied)
         || tallies
             .iter()

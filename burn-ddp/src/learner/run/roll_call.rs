@@ -15,10 +15,9 @@ impl<M: LearnerModel> Run<'_, M> {
             self.position.item,
             self.epoch()
         );
-        self.group
-            .host()
-            .labelled(label)
-            .all_reduce(&mut counts, crate::ReduceOp::Sum)?;
+        let peers = self.group.host().labelled(label);
+        let meter = self.group.meter();
+        meter.waiting(|| peers.all_reduce(&mut counts, crate::ReduceOp::Sum))?;
         if counts.pop() == Some(0.0) {
             return Ok(Some(counts));
         }

@@ -117,6 +117,8 @@ impl<M: LearnerModel> Run<'_, M> {
                     Some(iteration),
                     Some(self.learner.lr_current()),
                 );
+                let statistics = self.ddp.statistics().unwrap_or_default();
+                self.settings.statistics.expect_batch(statistics);
                 let sent = self
                     .burn
                     .event_processor

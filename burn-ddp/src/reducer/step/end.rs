@@ -38,7 +38,10 @@ impl Step {
                 !given.contains(&entry.id) && entry.tensor.has_gradient(gradients, entry.id);
         }
         match &self.setting {
-            Some(setting) => self.agree_on_end(setting, state, gradients, changes)?,
+            Some(setting) => self
+                .group
+                .meter()
+                .waiting(|| self.agree_on_end(setting, state, gradients, changes))?,
             None => self.keep_late(state, gradients),
         }
         let late = state.late.iter().position(|late| *late);
@@ -72,6 +75,7 @@ impl Step {
     ) -> Result<()> {
         let reducer = &mut *lock(&self.reducer);
         let peers = setting.group.host();
+        let worked = self.group.meter().worked();
         let mut followed = 0;
         let turn = loop {
             let earlier = &reducer.accumulated;
@@ -81,7 +85,7 @@ impl Step {
                 true => Intent::EndAndRepair,
                 false => Intent::End,
             };
-            let turn = Turn::announce(peers, setting.step, intent, changes)?;
+            let turn = Turn::announce(peers, setting.step, intent, worked, changes)?;
             let ahead: Vec<usize> = turn.ranks_with(Intent::Backward).collect();
             if ahead.is_empty() {
                 break turn;
@@ -103,6 +107,7 @@ impl Step {
             followed += 1;
         };
         turn.merge_into(changes);
+        self.group.meter().set_slowest_rank(turn.slowest_rank());
 
         let mut earlier = std::mem::take(&mut reducer.accumulated);
         if turn.ranks_with(Intent::EndAndRepair).next().is_none() {

@@ -1,0 +1,173 @@
+//! Writes all ranks' steps to one file, in the Trace Event format that Perfetto opens.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use super::{Activity, Span};
+use crate::support::{lock, warn};
+use crate::{ProcessGroup, Result};
+
+const VARIABLE: &str = "BURN_DDP_TIMELINE";
+/// Keeps the file small enough to open.
+const MAX_STEPS: usize = 1000;
+const ENDING: &str = "\n]\n";
+const TRACKS: [&str; 2] = ["training", "buckets"];
+
+/// An activity, with its start and end in microseconds by the wall clock.
+type Event = (Activity, u64, u64);
+
+pub(crate) struct Timeline {
+    /// One moment on both clocks, so that setting the wall clock cannot fold the timeline.
+    origin: (Instant, Duration),
+    /// `None` unless this rank was asked for a timeline, and can still write one.
+    output: Mutex<Option<Output>>,
+}
+
+struct Output {
+    path: PathBuf,
+    may_replace: bool,
+    file: Option<File>,
+    named_ranks: usize,
+    steps: usize,
+}
+
+impl Timeline {
+    /// Unless it `may_replace` a file of the given name, it puts a number into the name.
+    pub(crate) fn from_env(may_replace: bool) -> Self {
+        let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
+        Self {
+            origin: (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default()),
+            output: Mutex::new(path.map(|path| Output {
+                path: path.into(),
+                may_replace,
+                file: None,
+                named_ranks: 0,
+                steps: 0,
+            })),
+        }
+    }
+
+    pub(crate) fn is_wanted(&self) -> bool {
+        lock(&self.output).is_some()
+    }
+
+    /// Every rank makes this call, with the same `writer`.
+    pub(super) fn add(
+        &self,
+        group: &ProcessGroup,
+        writer: usize,
+        step: u64,
+        spans: &[Span],
+    ) -> Result<()> {
+        let micros = |time: Instant| (self.origin.1 + (time - self.origin.0)).as_micros() as u64;
+        let event = |(activity, time): &Span| (*activity, micros(time.start), micros(time.end));
+        let own: Vec<Event> = spans.iter().map(event).collect();
+        let ranks = group.gather("timeline", &own)?;
+
+        lock(&self.output).take_if(|output| {
+            output.steps += 1;
+            // A rank that takes over must not wipe out what led up to the failure.
+            output.may_replace &= group.host().generation() == 0;
+            if group.rank() == writer
+                && let Err(error) = output.write(step, &ranks)
+            {
+                warn(&format!(
+                    "rank {writer} cannot write the timeline to {}: {error}; set {VARIABLE} to a \
+                     file in a folder that exists",
+                    output.path.display()
+                ));
+                return true;
+            }
+            output.steps == MAX_STEPS
+        });
+        Ok(())
+    }
+}
+
+impl Output {
+    /// Leaves the file valid, so that it can be opened while training runs or after a crash.
+    fn write(&mut self, step: u64, ranks: &[Vec<Event>]) -> io::Result<()> {
+        let mut text = String::new();
+        for (rank, events) in ranks.iter().enumerate() {
+            if rank >= self.named_ranks {
+                name_tracks(&mut text, rank);
+            }
+            let mut events = events.clone();
+            // Of two that start together, viewers want the outer one first.
+            events.sort_by_key(|&(_, start, end)| (start, std::cmp::Reverse(end)));
+            events
+                .into_iter()
+                .for_each(|event| describe(&mut text, rank, step, event));
+        }
+        self.named_ranks = self.named_ranks.max(ranks.len());
+        let file = match &mut self.file {
+            Some(file) => {
+                file.seek(SeekFrom::End(-(ENDING.len() as i64)))?;
+                file
+            }
+            none => {
+                text.replace_range(..1, "[");
+                none.insert(create(&self.path, self.may_replace)?)
+            }
+        };
+        file.write_all((text + ENDING).as_bytes())
+    }
+}
+
+fn create(path: &Path, may_replace: bool) -> io::Result<File> {
+    if may_replace {
+        return File::create(path);
+    }
+    let mut number = 1_u64;
+    loop {
+        match File::create_new(path.with_extension(format!("{number}.json"))) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            created => return created,
+        }
+    }
+}
+
+/// Viewers treat 0 as the idle process, and want the ids of threads to be unique.
+fn ids(rank: usize, track: usize) -> String {
+    let first = rank * TRACKS.len() + 1;
+    format!(r#""pid":{first},"tid":{}"#, first + track)
+}
+
+fn push(text: &mut String, fields: std::fmt::Arguments) {
+    // Writing to a string cannot fail.
+    let _ = write!(text, ",\n{{{fields}}}");
+}
+
+fn name_tracks(text: &mut String, rank: usize) {
+    let mut name = |what: &str, track: usize, name: &str| {
+        let ids = ids(rank, track);
+        let fields = format_args!(r#""ph":"M","name":"{what}",{ids},"args":{{"name":"{name}"}}"#);
+        push(text, fields);
+    };
+    name("process_name", 0, &format!("rank {rank}"));
+    for (track, title) in TRACKS.iter().enumerate() {
+        name("thread_name", track, title);
+    }
+}
+
+fn describe(text: &mut String, rank: usize, step: u64, (activity, start, end): Event) {
+    let (name, track, more) = match activity {
+        Activity::MicroBatch => ("step".into(), 0, String::new()),
+        Activity::Backward => ("backward".into(), 0, String::new()),
+        Activity::Waiting => ("waiting".into(), 0, String::new()),
+        Activity::Bucket { index, bytes } => (
+            format!("bucket {}", index + 1),
+            1,
+            format!(r#","bytes":{bytes}"#),
+        ),
+    };
+    let (ids, length) = (ids(rank, track), end.saturating_sub(start));
+    let fields = format_args!(
+        r#""ph":"X","name":"{name}",{ids},"ts":{start},"dur":{length},"args":{{"step":{step}{more}}}"#
+    );
+    push(text, fields);
+}
