@@ -44,6 +44,9 @@ impl Plan {
     }
 }
 
+/// A process id, and an event that it printed.
+type Line = (u32, String);
+
 struct Rank {
     child: Child,
     events: VecDeque<String>,
@@ -60,7 +63,7 @@ impl Drop for Rank {
 pub struct Job {
     plan: Plan,
     ranks: Vec<Option<Rank>>,
-    lines: (Sender<(u32, String)>, Receiver<(u32, String)>),
+    lines: (Sender<Line>, Receiver<Line>),
     frozen: Vec<usize>,
 }
 
@@ -138,10 +141,8 @@ impl Job {
     #[cfg(unix)]
     pub fn signal(&mut self, rank: usize, signal: i32) {
         // SAFETY: the call touches no memory, and the id is that of a child not yet waited for.
-        assert_eq!(
-            unsafe { libc::kill(self.process_id(rank) as i32, signal) },
-            0
-        );
+        let status = unsafe { libc::kill(self.process_id(rank) as i32, signal) };
+        assert_eq!(status, 0);
         self.frozen.retain(|&other| other != rank);
         self.frozen
             .extend((signal == libc::SIGSTOP).then_some(rank));

@@ -112,11 +112,14 @@ impl Call {
     }
 }
 
-/// Checks every call that finished, and gives each rank's results and how it ended.
+/// The results of the calls that a rank finished, and how it ended.
+type Ending = (Vec<Vec<f32>>, Result<(), Stop>);
+
+/// Also checks every call that finished.
 fn run(
     network: &mut Network,
     calls: impl Fn(usize) -> Vec<Call>,
-) -> Vec<(Vec<Vec<f32>>, Result<(), Stop>)> {
+) -> Vec<Ending> {
     let mut results = std::collections::BTreeMap::new();
     let outcomes = network.run(|topology, links, wait| {
         let finished: &mut Vec<_> = results.entry(topology.rank).or_default();
