@@ -65,9 +65,6 @@ pub struct GroupConfig {
     pub(crate) collective_timeout: Duration,
     pub(crate) heartbeat_timeout: Duration,
     pub(crate) slow_warning: Duration,
-    /// Stands in for the host's identity, so that one machine can play several.
-    #[serde(skip)]
-    pub(crate) pretend_host: Option<u64>,
 }
 
 fn read_secret<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Secret>, D::Error> {
@@ -105,7 +102,6 @@ impl GroupConfig {
             collective_timeout: Duration::from_secs(1800),
             heartbeat_timeout: Duration::from_secs(8),
             slow_warning: Duration::from_secs(30),
-            pretend_host: None,
         }
     }
 

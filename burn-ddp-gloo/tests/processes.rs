@@ -59,6 +59,25 @@ fn ranks_restarted_at_once_join_the_running_job() {
 }
 
 #[test]
+fn a_job_outlives_random_kills_that_do_not_wait_for_it_to_recover() {
+    let mut job = Job::start(Plan {
+        min_ranks: Some(1),
+        ..Plan::new(4)
+    });
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..8 {
+        let spared = rng.usize(..4);
+        for _ in 0..4 {
+            let victim = (spared + rng.usize(1..4)) % 4;
+            job.kill(victim);
+            job.spawn(victim);
+            std::thread::sleep(Duration::from_millis(rng.u64(..40)));
+        }
+        assert!(job.expect_group(4) > 0);
+    }
+}
+
+#[test]
 fn below_the_minimum_the_survivor_stops() {
     let mut job = Job::start(Plan {
         min_ranks: Some(2),

@@ -9,24 +9,39 @@ pub(super) struct Detector {
     now: Duration,
     /// When each watched rank was last heard, or when watching it began.
     heard: BTreeMap<usize, Duration>,
+    /// The same for the ranks that always watch this one.
+    watchers: BTreeMap<usize, Duration>,
+    /// Ranks that are back from a long silence, and until when that counts against them.
+    doubted: BTreeMap<usize, Duration>,
     /// Until then this process has itself been frozen too recently to judge others.
     drowsy_until: Duration,
 }
 
 impl Detector {
-    pub fn new(timeout: Duration, now: Duration) -> Self {
+    pub fn new(timeout: Duration, now: Duration, watchers: impl Iterator<Item = usize>) -> Self {
         Self {
             timeout,
             now,
             heard: BTreeMap::new(),
+            watchers: watchers.map(|rank| (rank, now)).collect(),
+            doubted: BTreeMap::new(),
             drowsy_until: Duration::ZERO,
         }
+    }
+
+    /// Forgets the ranks of the generation that has ended.
+    pub fn start_over(&mut self, watchers: impl Iterator<Item = usize>) {
+        *self = Self {
+            drowsy_until: self.drowsy_until,
+            ..Self::new(self.timeout, self.now, watchers)
+        };
     }
 
     /// Must be called several times per time-out: a longer gap means that this process was frozen.
     pub fn advance(&mut self, now: Duration) {
         if now.saturating_sub(self.now) > self.timeout / 2 {
-            self.heard.values_mut().for_each(|heard| *heard = now);
+            let all = self.heard.values_mut().chain(self.watchers.values_mut());
+            all.for_each(|heard| *heard = now);
             self.drowsy_until = now.saturating_add(self.timeout);
         }
         self.now = now;
@@ -42,7 +57,21 @@ impl Detector {
     }
 
     pub fn hear(&mut self, rank: usize) {
-        self.heard.entry(rank).and_modify(|heard| *heard = self.now);
+        for times in [&mut self.heard, &mut self.watchers] {
+            if let Some(heard) = times.get_mut(&rank)
+                && self.now - std::mem::replace(heard, self.now) > self.timeout / 2
+            {
+                self.doubted
+                    .insert(rank, self.now.saturating_add(self.timeout));
+            }
+        }
+    }
+
+    /// Whether this rank was itself out of touch a moment ago.
+    pub fn doubts(&self, rank: usize) -> bool {
+        self.doubted
+            .get(&rank)
+            .is_some_and(|&until| self.now < until)
     }
 
     pub fn silent(&self) -> Vec<usize> {

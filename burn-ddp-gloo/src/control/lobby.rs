@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -45,11 +46,12 @@ impl Lobby {
         (group, elastic): (&Membership, bool),
         board: &mut Switchboard,
     ) {
-        if let Some(answer) = Self::verdict(&application, group, elastic) {
+        let verdict = Self::verdict(&application, group, elastic);
+        let mut member = application.member;
+        make_reachable(&mut member, board.peer_address(line), &group.view);
+        if let Some(answer) = verdict.or_else(|| refuse_if_out_of_reach(&member, &group.view)) {
             return board.send(line, &frame::encode(&answer));
         }
-        let mut member = application.member;
-        make_reachable(&mut member, &group.view);
         // A joiner that called again has given up its earlier line.
         self.waiting.retain(|_, (other, _)| other.id != member.id);
         self.waiting.insert(line, (member, Instant::now()));
@@ -89,15 +91,31 @@ impl Lobby {
     }
 }
 
-/// A joiner that reached the master over loopback takes the address of its host's other members.
-fn make_reachable(joiner: &mut Member, view: &View) {
-    let mut neighbours = view
+/// A joiner that knows its host by a loopback address takes the one that it called from, or else
+/// that of its host's other members.
+fn make_reachable(joiner: &mut Member, called_from: Option<SocketAddr>, view: &View) {
+    let neighbours = view
         .members
         .iter()
         .filter(|m| m.host_key == joiner.host_key);
-    if let Some(neighbour) = neighbours.find(|member| !member.address.ip().is_loopback())
+    let mut known = called_from.into_iter().chain(neighbours.map(|m| m.address));
+    if let Some(public) = known.find(|address| !address.ip().is_loopback())
         && joiner.address.ip().is_loopback()
     {
-        joiner.address.set_ip(neighbour.address.ip());
+        joiner.address.set_ip(public.ip());
     }
+}
+
+/// Turns away a joiner that would dial its own host for the members, and take them for dead.
+fn refuse_if_out_of_reach(joiner: &Member, view: &View) -> Option<Admission> {
+    let is_hidden = |m: &Member| m.address.ip().is_loopback() && m.host_key != joiner.host_key;
+    let rank = view.members.iter().position(is_hidden)?;
+    (!joiner.address.ip().is_loopback()).then(|| {
+        Admission::Refused(format!(
+            "{} is only known by a loopback address, which {} cannot reach. To take in other \
+             hosts later, start the job with an IP address in MASTER_ADDR",
+            view.name(rank),
+            joiner.host
+        ))
+    })
 }

@@ -67,9 +67,20 @@ pub(crate) struct Membership {
     outputs: Vec<Output>,
 }
 
+/// Each rank watches those 1, 2, 4, ... ahead, which keeps the group connected through many losses.
+fn distances(size: usize) -> impl Iterator<Item = usize> {
+    (0..).map(|bit| 1 << bit).take_while(move |&d| d < size)
+}
+
+fn watchers(rank: usize, view: &View) -> impl Iterator<Item = usize> + use<> {
+    let size = view.members.len();
+    distances(size).map(move |distance| (rank + size - distance) % size)
+}
+
 impl Membership {
     pub fn new(view: View, rank: usize, min_ranks: Option<usize>, timeout: Duration) -> Self {
         let mut membership = Self {
+            detector: Detector::new(timeout, Duration::ZERO, watchers(rank, &view)),
             status: Status {
                 generation: view.generation,
                 ..Status::default()
@@ -81,7 +92,6 @@ impl Membership {
             timeout,
             now: Duration::ZERO,
             next_beat: Duration::ZERO,
-            detector: Detector::new(timeout, Duration::ZERO),
             votes: BTreeMap::new(),
             joiners: Vec::new(),
             broken: BTreeMap::new(),
@@ -161,11 +171,9 @@ impl Membership {
         (0..self.view.members.len()).filter(|rank| !self.status.gone.contains_key(rank))
     }
 
-    /// Ranks at distances 1, 2, 4, ... keep the group connected through many losses.
     fn choose_watched(&mut self) {
         let size = self.view.members.len();
-        let steps = (0..).map(|bit| 1 << bit).take_while(|&step| step < size);
-        let mut ranks: Vec<usize> = steps.map(|step| (self.rank + step) % size).collect();
+        let mut ranks: Vec<usize> = distances(size).map(|d| (self.rank + d) % size).collect();
         ranks.extend(self.broken.keys().chain(&self.awaited));
         if self.status.vote.is_some() {
             match self.coordinator() {
@@ -232,6 +240,12 @@ impl Membership {
         };
         if theirs.generation > self.view.generation || !theirs.is_valid(self.view.members.len()) {
             return;
+        }
+        // When a partition heals, each side must keep its own rather than believe the other.
+        let is_new = |rank| !self.status.gone.contains_key(rank);
+        let accuses = |(rank, &fate)| fate == Fate::Silent && is_new(rank);
+        if self.detector.doubts(sender) && theirs.gone.iter().any(accuses) {
+            return self.lose(sender, Fate::Silent);
         }
         if let Some(failure) = theirs.failure {
             self.fail(failure);
@@ -313,8 +327,8 @@ impl Membership {
             return true;
         }
         self.halt(format!(
-            "only {present} of {size} ranks are in touch, which is no majority, and {} may still be \
-             training on the other side of a network fault. Restart from the last checkpoint",
+            "{present} of {size} ranks is no majority, and {} may still be training on the other \
+             side of a network fault. Restart from the last checkpoint",
             list_ranks(&silent)
         ));
         false
@@ -387,7 +401,7 @@ impl Membership {
         self.votes.clear();
         self.broken.clear();
         self.awaited.clear();
-        self.detector.watch_only(std::iter::empty());
+        self.detector.start_over(watchers(rank, &view));
         self.outputs.push((None, Message::View(view)));
         // Members lost since the view was proposed fail the new generation from its start.
         for (old_rank, fate) in old_status.gone {

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::system::random;
 
@@ -18,12 +18,17 @@ pub(crate) struct Segment {
     file: Option<File>,
 }
 
+/// Maps every page now: faults would make the first calls several times slower.
+fn map(file: &File) -> io::Result<MmapRaw> {
+    MmapOptions::new().populate().map_raw(file)
+}
+
 impl Segment {
     /// Reserves `length` zeroed bytes now, so that touching them later cannot fail.
     pub fn create(length: usize) -> io::Result<(Self, Ticket)> {
         let token: [u64; 2] = random()?;
         let (file, [a, b, c]) = platform::create(length)?;
-        let map = MmapRaw::map_raw(&file)?;
+        let map = map(&file)?;
         // SAFETY: the mapping is page-aligned, longer than a token, and known to nobody else yet.
         unsafe { map.as_mut_ptr().cast::<[u64; 2]>().write(token) };
         let file = Some(file);
@@ -32,7 +37,7 @@ impl Segment {
 
     pub fn open(ticket: Ticket, length: usize) -> io::Result<Self> {
         let [first, second, place @ ..] = ticket;
-        let map = MmapRaw::map_raw(&platform::open(place)?)?;
+        let map = map(&platform::open(place)?)?;
         // SAFETY: the mapping is page-aligned, and is read only if it has the expected length.
         let token = || unsafe { map.as_ptr().cast::<[u64; 2]>().read_volatile() };
         if map.len() != length.max(TOKEN_BYTES) || token() != [first, second] {
@@ -135,5 +140,30 @@ mod platform {
 
     pub fn open(_place: [u64; 3]) -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+#[cfg(all(test, any(target_os = "linux", windows)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_segment_opens_only_with_its_ticket_and_only_until_it_is_sealed() {
+        let (mut segment, ticket) = Segment::create(4096).unwrap();
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::MetadataExt;
+            let file = segment.file.as_ref().unwrap().metadata().unwrap();
+            assert_eq!((file.mode() & 0o777, file.nlink()), (0o600, 0));
+        }
+        let mut wrong_token = ticket;
+        wrong_token[0] ^= 1;
+        assert!(Segment::open(wrong_token, 4096).is_err());
+        assert!(Segment::open(ticket, 8192).is_err());
+        drop(Segment::open(ticket, 4096).unwrap());
+        segment.seal();
+        #[cfg(windows)]
+        drop(segment);
+        assert!(Segment::open(ticket, 4096).is_err());
     }
 }

@@ -6,8 +6,8 @@ use mio::{Interest, Registry, Token, net::TcpStream};
 
 use super::{Link, Wants, attempt, copy_out};
 
-/// Bytes per system call: enough to pay for the call, few enough to be reduced while in cache.
-const PIECE: usize = 256 << 10;
+/// Bytes per system call: enough to pay for the call, few enough to stay in the shared cache.
+const PIECE: usize = 1 << 20;
 /// A read this long goes straight to its destination.
 const DIRECT_READ: usize = 4 << 10;
 /// The most that is kept of messages which nobody has asked to receive yet.

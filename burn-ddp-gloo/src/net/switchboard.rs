@@ -117,6 +117,10 @@ impl Switchboard {
         self.connections.get(&line)?.stream.local_addr().ok()
     }
 
+    pub fn peer_address(&self, line: Line) -> Option<SocketAddr> {
+        self.connections.get(&line)?.stream.peer_addr().ok()
+    }
+
     /// Waits until something happens, for `timeout` at most.
     pub fn wait(&mut self, mut timeout: Duration) -> Vec<Event> {
         if self.more_callers || !self.events.is_empty() {

@@ -39,7 +39,7 @@ pub(crate) fn join(config: GroupConfig, door: Option<TcpListener>) -> Result<Sea
     let mut member = Member {
         id,
         address: (Ipv4Addr::LOCALHOST, 0).into(),
-        host_key: config.pretend_host.unwrap_or_else(|| host_key(&host)),
+        host_key: host_key(&host),
         host,
         local_rank: config.local_rank,
     };

@@ -116,10 +116,7 @@ impl Call {
 type Ending = (Vec<Vec<f32>>, Result<(), Stop>);
 
 /// Also checks every call that finished.
-fn run(
-    network: &mut Network,
-    calls: impl Fn(usize) -> Vec<Call>,
-) -> Vec<Ending> {
+fn run(network: &mut Network, calls: impl Fn(usize) -> Vec<Call>) -> Vec<Ending> {
     let mut results = std::collections::BTreeMap::new();
     let outcomes = network.run(|topology, links, wait| {
         let finished: &mut Vec<_> = results.entry(topology.rank).or_default();

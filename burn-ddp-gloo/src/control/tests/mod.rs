@@ -204,6 +204,25 @@ fn only_a_majority_outlasts_a_partition() {
 }
 
 #[test]
+fn a_partition_that_heals_at_any_moment_leaves_the_majority_training() {
+    for_each_seed(600, |rng| {
+        let size = rng.usize(3..=7);
+        let mut world = World::new(size, 1, rng.fork());
+        world.advance_by(TICK);
+        (0..rng.usize(..300)).for_each(|_| world.advance());
+        let mut ids: Vec<usize> = (0..size).collect();
+        rng.shuffle(&mut ids);
+        let (small, large) = ids.split_at(rng.usize(1..size.div_ceil(2)));
+        partition(&mut world, small, FOREVER);
+        world.advance_by(TIMEOUT - 2 * TICK + TICK * rng.u32(..4));
+        (0..rng.usize(..60)).for_each(|_| world.advance());
+        world.cut_until.clear();
+        let training = settle(&mut world, 2 * TIMEOUT);
+        assert!(large.iter().all(|id| training.contains(id)), "of {size}");
+    });
+}
+
+#[test]
 fn a_frozen_rank_that_wakes_at_any_moment_stops_nobody_else() {
     for_each_seed(400, |rng| {
         let size = rng.usize(3..=6);
