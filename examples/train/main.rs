@@ -49,6 +49,9 @@ struct Args {
     /// Go on when a rank dies, as long as this many are left.
     #[arg(long, value_name = "M")]
     min_ranks: Option<usize>,
+    /// With `--min-ranks`, start a rank that died again, up to this many times in all.
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "min_ranks")]
+    max_restarts: usize,
     /// A Burn back end that was compiled in, such as flex, wgpu or cuda.
     #[arg(long)]
     device: Option<DeviceChoice>,
@@ -82,7 +85,7 @@ fn main() -> ExitCode {
 
 /// Runs this program again, once for each rank.
 fn start_ranks(args: &Args) -> Result<(), Box<dyn Error>> {
-    let mut launch = Launch::new(args.ranks);
+    let mut launch = Launch::new(args.ranks).with_max_restarts(args.max_restarts);
     if let Some(min_ranks) = args.min_ranks {
         launch = launch.with_min_ranks(min_ranks);
     }

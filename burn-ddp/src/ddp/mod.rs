@@ -53,6 +53,8 @@ pub struct Ddp {
     undo: Option<(Arc<Inventory>, HookState)>,
     /// Whether tensors were written into the model since the Learner last looked.
     rewrote_model: bool,
+    /// The loss of a rank that cut the start short, until recovery has made the replicas equal.
+    failed_start: Option<Error>,
     signals: Option<SignalWatch>,
     bypass_warning: Once,
     statistics: Option<StepStatistics>,
@@ -71,6 +73,9 @@ impl Ddp {
     ///
     /// From here on, the device's random stream is seeded anew for each rank and step, from a
     /// number drawn from rank 0's stream. So seed the device once, before this call.
+    ///
+    /// In a group that [recovers](Self::recover), the loss of a rank during this call is returned
+    /// by the first step.
     pub fn new<M: Module>(
         group: &ProcessGroup,
         mut model: M,
@@ -101,30 +106,38 @@ impl Ddp {
             mixed_hardware: false,
             undo: None,
             rewrote_model: false,
+            failed_start: None,
             signals: (config.stop_on_signal && crate::is_rank()).then(SignalWatch::start),
             bypass_warning: Once::new(),
             statistics: None,
             config,
         };
-        if group.is_joining() {
-            return Ok(ddp);
+        if !group.is_joining() {
+            match ddp.align_replicas(model, &inventory) {
+                Err(error) if group.can_recover_from(&error) => ddp.failed_start = Some(error),
+                aligned => aligned?,
+            }
         }
+        Ok(ddp)
+    }
 
-        let (profiles, seeds): (Vec<_>, Vec<u64>) = group
-            .gather("settings", &(ddp.profile(), ddp.seed))?
+    fn align_replicas<M: Module>(&mut self, model: &mut M, inventory: &Inventory) -> Result<()> {
+        let (profiles, seeds): (Vec<_>, Vec<u64>) = self
+            .group
+            .gather("settings", &(self.profile(), self.seed))?
             .into_iter()
             .unzip();
         (0..profiles.len()).try_for_each(|rank| same_config(&profiles, 0, rank))?;
-        ddp.note_hardware(&profiles);
-        ddp.seed = seeds[0];
+        self.note_hardware(&profiles);
+        self.seed = seeds[0];
 
-        replica::compare(group, &inventory)?;
-        if ddp.config.broadcast_at_start && group.world_size() > 1 {
-            ddp.copy_from(0, model, &inventory, |_| true)?;
+        replica::compare(&self.group, inventory)?;
+        if self.config.broadcast_at_start && self.group.world_size() > 1 {
+            self.copy_from(0, model, inventory, |_| true)?;
         }
-        ddp.mark_synced(model)?;
-        ddp.reseed(u64::MAX);
-        Ok(ddp)
+        self.mark_synced(model)?;
+        self.reseed(u64::MAX);
+        Ok(())
     }
 
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
@@ -153,9 +166,7 @@ impl Ddp {
     /// [`DdpConfig::check_every`]. Ranks on different hardware take rank 0's parameters first.
     /// Every rank makes this call.
     pub fn check_replicas<M: Module>(&mut self, model: &mut M) -> Result<()> {
-        if self.group.is_joining() {
-            return Err(Error::Joining);
-        }
+        self.ensure_aligned()?;
         let checked = Inventory::of(model).and_then(|inventory| {
             replica::compare(&self.group, &inventory)?;
             self.check_values(model, inventory).map(drop)

@@ -72,9 +72,7 @@ impl Ddp {
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
-        if self.group.is_joining() {
-            return Err(Error::Joining);
-        }
+        self.ensure_aligned()?;
         let weight = batch.weight();
         let body = |model: &M| {
             batch

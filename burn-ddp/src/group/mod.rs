@@ -194,16 +194,16 @@ impl ProcessGroup {
 
     /// Whether a new generation may get past `error`.
     pub(crate) fn can_recover_from(&self, error: &Error) -> bool {
-        // A transport may notice a lost peer first, in words of its own.
-        let lost_a_peer = self
-            .peers
-            .check()
-            .is_err_and(|cause| cause.is_peer_failure());
+        // A rank that aborts, after a panic or a fault of its device, is about to leave.
+        let is_loss = |cause: &burn_ddp_gloo::Error| {
+            cause.is_peer_failure() || cause.failed_rank().is_some_and(|rank| rank != self.rank())
+        };
         self.peers.min_ranks().is_some()
             && match error {
                 Error::Joining => true,
-                Error::Group(cause) => cause.is_peer_failure(),
-                Error::Transport(_) => lost_a_peer,
+                Error::Group(cause) => is_loss(cause),
+                // A transport may notice a lost peer first, in words of its own.
+                Error::Transport(_) => self.peers.check().is_err_and(|cause| is_loss(&cause)),
                 _ => false,
             }
     }

@@ -24,8 +24,10 @@ use crate::{Error, Position, Result};
 const MANIFEST_VERSION: u32 = 1;
 /// Starts the name of a checkpoint taken within an epoch. Others are named by their epoch.
 const STEP_PREFIX: &str = "step-";
+/// Stands in while the newest checkpoint is replaced by one of the same name.
+const SPARE: &str = "step-spare";
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Resume {
     Epoch(usize),
     Latest,
@@ -169,6 +171,19 @@ impl Checkpoints {
     ) -> Result<()> {
         fs::create_dir_all(&self.directory)
             .map_err(|error| problem("create", &self.directory, error))?;
+        self.remove_partials_before(manifest.saved_at);
+        let newest = self.find(Resume::Latest);
+        if newest.is_some_and(|found| found.name == name) {
+            self.write_files(SPARE, records, manifest)?;
+        }
+        self.write_files(name, records, manifest)?;
+        self.remove(SPARE)?;
+        state.unwanted.remove(name);
+        self.prune(state)
+    }
+
+    fn write_files(&self, name: &str, records: &Records, manifest: &Manifest) -> Result<()> {
+        let saved_at = manifest.saved_at;
         let manifest = encode(manifest)?;
         let contents = records
             .0
@@ -181,9 +196,12 @@ impl Checkpoints {
             .chain([self.manifest_path(name)]);
         let mut written = Vec::new();
         for (index, (path, bytes)) in paths.zip(contents).enumerate() {
-            let partial = self.directory.join(format!("partial-{index}"));
+            let partial = self.directory.join(format!("partial-{saved_at}.{index}"));
             write_durably(&partial, bytes).map_err(|error| problem("write", &partial, error))?;
             written.push((partial, path));
+        }
+        if let Some((partial, _)) = written.iter().find(|(partial, _)| !partial.exists()) {
+            return Err(problem("write", partial, "another rank has taken over"));
         }
         // Files of an earlier run by this name must never mix with the new ones.
         self.remove(name)?;
@@ -194,8 +212,19 @@ impl Checkpoints {
         fs::File::open(&self.directory)
             .and_then(|directory| directory.sync_all())
             .unwrap_or_else(|error| tracing::debug!(%error, "cannot sync the checkpoint folder"));
-        state.unwanted.remove(name);
-        self.prune(state)
+        Ok(())
+    }
+
+    /// They are from a first rank that was killed, or that froze and must not finish if it wakes.
+    fn remove_partials_before(&self, saved_at: u64) {
+        let files = fs::read_dir(&self.directory).into_iter().flatten();
+        for path in files.flatten().map(|file| file.path()) {
+            let stem = path.file_stem().and_then(|stem| stem.to_str());
+            let begun_at = stem.and_then(|stem| stem.strip_prefix("partial-")?.parse().ok());
+            if begun_at.is_some_and(|begun_at: u64| begun_at < saved_at) {
+                drop(fs::remove_file(path));
+            }
+        }
     }
 
     /// Deletes unwanted checkpoints and those of steps, except the newest of all.

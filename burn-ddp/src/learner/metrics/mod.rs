@@ -116,6 +116,22 @@ impl Recorder {
         lock(&self.0).history = history;
     }
 
+    /// Commits the split that is being recorded, if it is this one and `history` has its values.
+    pub(super) fn commit_from(&self, history: &History, split: Split, epoch: usize) {
+        let name = key(&split, epoch);
+        if let Some(values) = history
+            .get(&name)
+            .filter(|_| lock(&self.0).current.key == name)
+        {
+            self.commit(&Merged {
+                split,
+                epoch,
+                values: values.clone(),
+                unmergeable: Vec::new(),
+            });
+        }
+    }
+
     /// Logs the split, with `merged` as its final values. Returns the unmergeable metrics that have
     /// not been returned before.
     pub(super) fn commit(&self, merged: &Merged) -> Vec<String> {

@@ -37,6 +37,9 @@ struct Run<'a, M: LearnerModel> {
     iteration: usize,
     /// The last epoch that early stopping has judged, and its verdict.
     judged: (usize, bool),
+    stopped_early: bool,
+    /// The last epoch that this rank has loaded, or offered to Burn's checkpointer.
+    checkpointed: usize,
 }
 
 /// How the ranks of this generation share the data.
@@ -91,6 +94,8 @@ pub(super) fn train<M: LearnerModel>(
         open_split: None,
         iteration: 0,
         judged: (0, false),
+        stopped_early: false,
+        checkpointed: 0,
     };
     let started = run.start(model);
     run.group.report(started)?;
@@ -115,10 +120,7 @@ impl<M: LearnerModel> Run<'_, M> {
                  validation is not split; add it after `distributed`",
             );
         }
-        match self.settings.resume.filter(|_| !self.group.is_joining()) {
-            Some(resume) => self.resume(resume),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     fn train_through_failures(&mut self) -> Result<()> {
@@ -131,21 +133,32 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     fn train_to_the_end(&mut self) -> Result<()> {
-        if self.group.is_joining() {
-            return Err(Error::Joining);
-        }
+        self.ddp.ensure_aligned()?;
         self.outputs.lead.update(&self.group);
+        if let Some(resume) = self.settings.resume {
+            self.resume(resume)?;
+            (self.settings.resume, self.checkpointed) = (None, self.position.epoch);
+        } else if self.position.epoch > 0 && self.position.item == 0 {
+            // The first rank may have died, or fallen behind, just as this epoch ended.
+            self.checkpoint_epoch(self.manifest(self.position)?);
+        }
         let division = self.divide_data()?;
-        while self.position.epoch < self.burn.num_epochs {
+        while self.position.epoch < self.burn.num_epochs && !self.stopped_early {
             let is_done = |run: &Self, split| run.outputs.recorder.has_merged(&split, run.epoch());
             if !is_done(self, Split::Train) && self.train_split(division)? == Flow::Stop
                 || !is_done(self, Split::Valid) && self.valid_split(division)? == Flow::Stop
-                || self.end_epoch()? == Flow::Stop
             {
                 break;
             }
+            self.end_epoch()?;
         }
-        Ok(())
+        // This waits for the last checkpoint, while others are still there to write it instead.
+        drop(
+            self.burn
+                .checkpointer
+                .take_if(|_| self.outputs.lead.is_ours()),
+        );
+        self.ddp.finish()
     }
 
     fn divide_data(&self) -> Result<Division> {
@@ -183,7 +196,7 @@ impl<M: LearnerModel> Run<'_, M> {
         })
     }
 
-    fn end_epoch(&mut self) -> Result<Flow> {
+    fn end_epoch(&mut self) -> Result<()> {
         let epoch = self.epoch();
         if self.settings.config.check_every > 0 {
             let mut model = self.learner.model();
@@ -193,7 +206,7 @@ impl<M: LearnerModel> Run<'_, M> {
         let next = Position::at_epoch(epoch);
         let manifest = self.manifest(next)?;
         let own = self.should_stop_early(epoch);
-        let stop_early = self.group.gather("early stopping", &own)?.contains(&true);
+        self.stopped_early = self.group.gather("early stopping", &own)?.contains(&true);
 
         self.position = next;
         let ended = self
@@ -201,21 +214,8 @@ impl<M: LearnerModel> Run<'_, M> {
             .event_processor
             .process_train(LearnerEvent::EndEpoch(epoch));
         self.burn.interrupter.fail_on_error(ended);
-        if let Some(checkpointer) = self
-            .burn
-            .checkpointer
-            .as_mut()
-            .filter(|_| self.outputs.lead.is_ours())
-        {
-            drop(self.learner.model().valid()); // flushes batch-norm statistics
-            self.outputs.checkpoints.expect_epoch(epoch, manifest);
-            checkpointer.checkpoint(self.learner, epoch, &self.burn.event_store);
-        }
-        Ok(if stop_early {
-            Flow::Stop
-        } else {
-            Flow::Continue
-        })
+        self.checkpoint_epoch(manifest);
+        Ok(())
     }
 
     /// The strategy is shown each epoch once, and also those before a resume or a join.

@@ -1,14 +1,15 @@
 //! Moves a run's state to and from checkpoints, and between ranks.
 
 use burn::tensor::Bytes;
-use burn::train::metric::store::EventStoreClient;
+use burn::train::metric::store::{EventStoreClient, Split};
 use burn::train::{Learner, LearnerModel};
+use serde::{Deserialize, Serialize};
 
 use super::Run;
 use crate::ddp::Handover;
 use crate::group::{decode, encode};
 use crate::learner::checkpoints::{Manifest, Resume};
-use crate::learner::metrics::Recorder;
+use crate::learner::metrics::History;
 use crate::learner::records::Records;
 use crate::{Error, Position, Result};
 
@@ -81,58 +82,90 @@ impl<M: LearnerModel> Run<'_, M> {
         )
     }
 
+    /// Offers the epoch that has just ended to Burn's checkpointing strategy, once.
+    pub(super) fn checkpoint_epoch(&mut self, manifest: Manifest) {
+        let epoch = self.position.epoch;
+        let is_due = self.outputs.lead.is_ours() && self.checkpointed < epoch;
+        if let Some(checkpointer) = self.burn.checkpointer.as_mut().filter(|_| is_due) {
+            drop(self.learner.model().valid()); // flushes batch-norm statistics
+            self.outputs.checkpoints.expect_epoch(epoch, manifest);
+            checkpointer.checkpoint(self.learner, epoch, &self.burn.event_store);
+            self.checkpointed = epoch;
+        }
+    }
+
     pub(super) fn recover(&mut self, error: Error) -> Result<()> {
-        let epoch = self.epoch();
         let mut state = State {
             learner: self.learner,
             store: &self.burn.event_store,
-            recorder: &self.outputs.recorder,
-            position: &mut self.position,
-            split_validation: &mut self.settings.split_validation,
+            progress: Progress {
+                position: self.position,
+                history: self.outputs.recorder.history(),
+                split_validation: self.settings.split_validation,
+                resume: self.settings.resume,
+                stopped_early: self.stopped_early,
+            },
         };
         self.ddp.rejoin(error, &mut state)?;
-        if self.epoch() != epoch {
+
+        let progress = state.progress;
+        self.outputs.lead.update(&self.group);
+        self.log_adopted_splits(&progress.history);
+        if progress.position.epoch != self.position.epoch {
             self.abandon_split();
         }
+        self.position = progress.position;
+        self.outputs.recorder.set_history(progress.history);
+        self.settings.split_validation = progress.split_validation;
+        self.settings.resume = progress.resume;
+        self.stopped_early = progress.stopped_early;
         Ok(())
+    }
+
+    /// Logs a split that this rank went through, if merging it failed here and not elsewhere.
+    fn log_adopted_splits(&self, history: &History) {
+        for split in [Split::Train, Split::Valid] {
+            self.outputs
+                .recorder
+                .commit_from(history, split, self.epoch());
+        }
     }
 }
 
 struct State<'a, M: LearnerModel> {
     learner: &'a mut Learner<M>,
     store: &'a EventStoreClient,
-    recorder: &'a Recorder,
-    position: &'a mut Position,
-    split_validation: &'a mut bool,
+    progress: Progress,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    position: Position,
+    history: History,
+    split_validation: bool,
+    /// The checkpoint that has yet to be loaded.
+    resume: Option<Resume>,
+    stopped_early: bool,
 }
 
 impl<M: LearnerModel> Handover for State<'_, M> {
     fn stage(&self) -> u64 {
-        (self.position.epoch + self.recorder.history().len() + usize::from(!*self.split_validation))
-            as u64
+        let progress = &self.progress;
+        let switches = u64::from(progress.resume.is_none()) + u64::from(!progress.split_validation);
+        (progress.position.epoch + progress.history.len()) as u64 + switches
     }
 
     fn save(&self) -> Result<Vec<Bytes>> {
-        let progress = encode(&(
-            *self.position,
-            self.recorder.history(),
-            *self.split_validation,
-        ))?;
+        let progress = Bytes::from_bytes_vec(encode(&self.progress)?);
         let records = Records::of(self.learner, self.store)?;
-        Ok(records
-            .0
-            .into_iter()
-            .chain([Bytes::from_bytes_vec(progress)])
-            .collect())
+        Ok(records.0.into_iter().chain([progress]).collect())
     }
 
     fn load(&mut self, parts: Vec<Bytes>) -> Result<()> {
         let [model, optim, scheduler, progress] = <[Bytes; 4]>::try_from(parts).map_err(|_| {
             Error::State("the running job does not use the Learner: start the same program".into())
         })?;
-        let history;
-        (*self.position, history, *self.split_validation) = decode(&progress)?;
-        self.recorder.set_history(history);
+        self.progress = decode(&progress)?;
         Records([model, optim, scheduler]).load_into(self.learner)
     }
 }
