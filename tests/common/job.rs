@@ -6,14 +6,13 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use burn_ddp::ProcessGroup;
+use burn_ddp::{Launch, ProcessGroup};
 use serde::{Serialize, de::DeserializeOwned};
 use tempfile::TempDir;
 
-use super::DEADLINE;
+use super::{DEADLINE, eventually};
 
 const FOLDER: &str = "TEST_FOLDER";
 const CALL: &str = "TEST_CALL";
@@ -97,21 +96,52 @@ impl Job {
         ranks: usize,
         rank: impl FnOnce(ProcessGroup) -> T,
     ) -> Vec<Ending<T>> {
+        self.direct(ranks, rank, |_| ())
+    }
+
+    /// Like [`try_run`](Self::try_run), while the test itself runs `director`.
+    pub fn direct<T: Serialize + DeserializeOwned>(
+        &self,
+        ranks: usize,
+        rank: impl FnOnce(ProcessGroup) -> T,
+        director: impl FnOnce(&mut Processes),
+    ) -> Vec<Ending<T>> {
+        self.call(ranks, rank, |call| {
+            let start = |rank| self.start(call, rank, ranks);
+            let mut processes = Processes {
+                children: (0..ranks).map(start).collect(),
+                start: &start,
+            };
+            director(&mut processes);
+            (0..ranks).for_each(|rank| processes.wait(rank));
+        })
+    }
+
+    /// Like [`try_run`](Self::try_run), under the launcher, which must succeed and has the output.
+    pub fn launch<T: Serialize + DeserializeOwned>(
+        &self,
+        ranks: usize,
+        configure: impl FnOnce(Launch) -> Launch,
+        rank: impl FnOnce(ProcessGroup) -> T,
+    ) -> Vec<Ending<T>> {
+        self.call(ranks, rank, |call| {
+            let add = |launch: Launch, (name, value)| launch.with_env(name, value);
+            let launch = self.variables(call).fold(Launch::new(ranks), add);
+            let ran = configure(launch).run(env::current_exe().unwrap(), arguments());
+            ran.unwrap();
+        })
+    }
+
+    fn call<T: Serialize + DeserializeOwned>(
+        &self,
+        ranks: usize,
+        rank: impl FnOnce(ProcessGroup) -> T,
+        run_ranks: impl FnOnce(usize),
+    ) -> Vec<Ending<T>> {
         let call = self.calls.replace(self.calls.get() + 1);
-        let file =
-            |rank: &str, kind: &str| self.folder.join(format!("call-{call}-rank-{rank}.{kind}"));
+        let file = |rank: &str, kind: &str| self.file(call, rank, kind);
         if self.is_test() {
-            let start =
-                |rank: usize| self.start(call, rank, ranks, &file(&rank.to_string(), "log"));
-            let mut children: Vec<Rank> = (0..ranks).map(start).collect();
-            let deadline = Instant::now() + DEADLINE;
-            while children
-                .iter_mut()
-                .any(|child| child.0.try_wait().unwrap().is_none())
-            {
-                assert!(Instant::now() < deadline, "a rank hangs");
-                thread::sleep(Duration::from_millis(10));
-            }
+            run_ranks(call);
         } else if env::var(CALL) == Ok(call.to_string()) {
             let result = rank(ProcessGroup::from_env().unwrap());
             fs::write(
@@ -125,17 +155,35 @@ impl Job {
             result: fs::read(file(&rank, "result"))
                 .ok()
                 .map(|bytes| rmp_serde::from_slice(&bytes).unwrap()),
-            output: fs::read_to_string(file(&rank, "log")).unwrap(),
+            output: fs::read_to_string(file(&rank, "log")).unwrap_or_default(),
         };
         (0..ranks).map(|rank| ending(rank.to_string())).collect()
     }
 
-    fn start(&self, call: usize, rank: usize, ranks: usize, log: &Path) -> Rank {
-        let log = fs::File::create(log).unwrap();
+    fn file(&self, call: usize, rank: &str, kind: &str) -> PathBuf {
+        self.folder.join(format!("call-{call}-rank-{rank}.{kind}"))
+    }
+
+    fn variables(&self, call: usize) -> impl Iterator<Item = (String, String)> {
+        let own = [
+            (FOLDER, self.folder.display().to_string()),
+            (CALL, call.to_string()),
+            ("BURN_DDP_HEARTBEAT_TIMEOUT", DEADLINE.as_secs().to_string()),
+            ("RAYON_NUM_THREADS", "1".into()),
+        ];
+        let own = own.map(|(name, value)| (name.to_owned(), value));
+        own.into_iter().chain(self.env.clone())
+    }
+
+    fn start(&self, call: usize, rank: usize, ranks: usize) -> Rank {
+        let log = self.file(call, &rank.to_string(), "log");
+        let log = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(log)
+            .unwrap();
         let child = Command::new(env::current_exe().unwrap())
-            .args([thread::current().name().unwrap(), "--exact", "--nocapture"])
-            .env(FOLDER, &self.folder)
-            .env(CALL, call.to_string())
+            .args(arguments())
             .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
             .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())))
             // A named job on one host finds a port by itself.
@@ -143,14 +191,54 @@ impl Job {
                 "TORCHELASTIC_RUN_ID",
                 format!("{} {call}", self.folder.display()),
             )
-            .env("BURN_DDP_HEARTBEAT_TIMEOUT", DEADLINE.as_secs().to_string())
-            .env("RAYON_NUM_THREADS", "1")
-            .envs(self.env.iter().cloned())
+            .envs(self.variables(call))
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)
             .spawn();
         Rank(child.unwrap())
+    }
+}
+
+fn arguments() -> [String; 3] {
+    [thread::current().name().unwrap(), "--exact", "--nocapture"].map(str::to_owned)
+}
+
+/// The running ranks, by the number that they were started with.
+pub struct Processes<'a> {
+    children: Vec<Rank>,
+    start: &'a dyn Fn(usize) -> Rank,
+}
+
+impl Processes<'_> {
+    pub fn wait(&mut self, rank: usize) {
+        let child = &mut self.children[rank].0;
+        eventually(&format!("the end of rank {rank}"), || {
+            child.try_wait().unwrap().is_some()
+        });
+    }
+
+    pub fn kill(&mut self, rank: usize) {
+        self.children[rank].0.kill().unwrap();
+    }
+
+    /// Waits for `rank` to end, then starts it again.
+    pub fn restart(&mut self, rank: usize) {
+        self.wait(rank);
+        self.children[rank] = (self.start)(rank);
+    }
+
+    /// Sends the signal that `kill -s` knows by this `name`.
+    #[cfg(unix)]
+    pub fn signal(&self, rank: usize, name: &str) {
+        let command = format!("kill -s {name} {}", self.children[rank].0.id());
+        assert!(
+            Command::new("sh")
+                .args(["-c", &command])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 }
 
