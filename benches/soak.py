@@ -1,0 +1,197 @@
+"""Trains 4 ranks through random kills and rejoins, and compares with an undisturbed run.
+
+    cargo build --release --example train && python3 benches/soak.py
+
+It needs Linux and nothing but Python. docs/recovery.md explains the figures.
+"""
+
+import argparse
+import os
+import queue
+import random
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+RANKS = 4
+DEADLINE = 120.0
+"""Seconds without the awaited news that count as a hang."""
+
+NOTICED = re.compile(r"\[(\d+)\].*regrouping, because (.*)")
+GOES_ON = re.compile(r".*training goes on at step \d+ in a group of (\d+), after ([\d.]+) s")
+RESULT = re.compile(r"rank \d+/(\d+) accuracy=([\d.]+) weights=(\w+)")
+
+
+class Job:
+    """The train example, which starts its own ranks and restarts those that die."""
+
+    def __init__(self, command: list[str], folder: Path) -> None:
+        folder.mkdir()
+        self.folder = folder
+        self.lines: queue.Queue[tuple[float, str] | None] = queue.Queue()
+        with (folder / "stdout").open("w") as stdout:
+            self.launcher = subprocess.Popen(
+                [*command, "--out", str(folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        threading.Thread(target=self.read_errors, daemon=True).start()
+
+    def read_errors(self) -> None:
+        with (self.folder / "stderr").open("w", buffering=1) as copy:
+            for line in self.launcher.stderr or []:
+                self.lines.put((time.monotonic(), line))
+                copy.write(line)
+        self.lines.put(None)
+
+    def next_line(self) -> tuple[float, str]:
+        try:
+            line = self.lines.get(timeout=DEADLINE)
+        except queue.Empty:
+            sys.exit("the job hangs")
+        return line or sys.exit("the job ended before the last kill: it failed, or needs --epochs")
+
+    def pids(self) -> dict[int, int]:
+        """The launcher's children, by the rank that each was started as."""
+        program = os.readlink(f"/proc/{self.launcher.pid}/exe")
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                parent = int((process / "stat").read_text().rpartition(")")[2].split()[1])
+                if parent == self.launcher.pid and os.readlink(process / "exe") == program:
+                    rank = re.search(rb"(?:^|\0)RANK=(\d+)", (process / "environ").read_bytes())
+                    if rank:
+                        found[int(rank[1])] = int(process.name)
+            except OSError:
+                continue
+        return found
+
+    def await_training(self) -> None:
+        deadline = time.monotonic() + DEADLINE
+        while not (self.folder / "train").exists():
+            if time.monotonic() > deadline or self.launcher.poll() is not None:
+                sys.exit("the job did not start")
+            time.sleep(0.05)
+
+    def result(self) -> tuple[float, str]:
+        """The accuracy and the digest, which all ranks must share."""
+        status = self.launcher.wait(timeout=30 * DEADLINE)
+        results = RESULT.findall((self.folder / "stdout").read_text())
+        if status != 0 or len(results) != RANKS or len(set(results)) != 1:
+            sys.exit(f"the job ended with status {status} and the results {results}")
+        return float(results[0][1]), results[0][2]
+
+
+@contextmanager
+def running(command: list[str], folder: Path) -> Iterator[Job]:
+    job = Job(command, folder)
+    try:
+        yield job
+    except BaseException:
+        print(*(folder / "stderr").read_text().splitlines()[-30:], sep="\n", file=sys.stderr)
+        raise
+    finally:
+        job.launcher.kill()  # its ranks do not outlive it
+        job.launcher.wait()
+
+
+@dataclass
+class Tally:
+    kills: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+
+    def time(self, what: str, seconds: float) -> None:
+        self.seconds.setdefault(what, []).append(seconds)
+
+
+def strike(job: Job, first: int, may_kill_two: bool, rng: random.Random, tally: Tally) -> int:
+    """Kills a rank or two and waits until all are back. Takes and returns who is rank 0."""
+    pids = job.pids()
+    victim, other = rng.sample(sorted(pids), 2)
+    kind = rng.choices(["plain", "held", "double"], [6, 3, 1 if may_kill_two else 0])[0]
+    if kind == "held":
+        # While one rank stands still, the others enter a collective and cannot finish it.
+        os.kill(pids[other], signal.SIGSTOP)
+        time.sleep(0.15)
+        tally.kills["held inside a collective"] += 1
+    killed_at = time.monotonic()
+    os.kill(pids[victim], signal.SIGKILL)
+    if kind == "held":
+        os.kill(pids[other], signal.SIGCONT)
+    victims = {victim}
+
+    noticed: dict[int, float] = {}
+    causes, resumed_at = "", None
+    while True:
+        at, line = job.next_line()
+        if notice := NOTICED.match(line):
+            noticed.setdefault(int(notice[1]), at)
+            causes += notice[2]
+            if kind == "double" and len(victims) == 1:
+                os.kill(pids[other], signal.SIGKILL)
+                victims.add(other)
+                tally.kills["during the recovery from another"] += 1
+        elif goes_on := GOES_ON.match(line):
+            resumed_at = resumed_at or at
+            if int(goes_on[1]) == RANKS:
+                break
+
+    tally.kills["in all"] += len(victims)
+    tally.kills["of rank 0"] += first in victims
+    tally.kills["that broke a gradient all-reduce"] += "bucket" in causes
+    tally.time("Kill to the last survivor's error", max(noticed.values()) - killed_at)
+    tally.time("First error to training again", (resumed_at or at) - min(noticed.values()))
+    tally.time("Kill to training on 4 ranks again", at - killed_at)
+    return int(line[1 : line.index("]")])  # only rank 0 says that training goes on
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", default="target/release/examples/train")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    flags = {"ranks": RANKS, "min-ranks": 2, "max-restarts": args.kills}
+    flags |= {"epochs": args.epochs, "seed": args.seed}
+    command = [args.train, *(f"--{name}={value}" for name, value in flags.items())]
+    rng, tally = random.Random(args.seed), Tally()
+
+    with tempfile.TemporaryDirectory() as folder:
+        with running(command, Path(folder, "disturbed")) as job:
+            job.await_training()
+            first = 0
+            while (left := args.kills - tally.kills["in all"]) > 0:
+                time.sleep(rng.uniform(0.05, 0.25))
+                first = strike(job, first, left > 1, rng, tally)
+            last_epoch = len(list((job.folder / "train").iterdir()))
+            accuracy, digest = job.result()
+        with running(command, Path(folder, "undisturbed")) as job:
+            expected, _ = job.result()
+
+    for kind, count in sorted(tally.kills.items(), key=lambda item: -item[1]):
+        print(f"Kills {kind}: {count}")
+    print(f"The last came in epoch {last_epoch} of {args.epochs}")
+    for what, times in tally.seconds.items():
+        median, worst = 1000 * statistics.median(times), 1000 * max(times)
+        print(f"{what}: median {median:.0f} ms, worst {worst:.0f} ms")
+    print(f"All {RANKS} ranks ended with the weights {digest}")
+    print(f"Accuracy {accuracy:.1%}, and undisturbed {expected:.1%}")
+    if round(abs(accuracy - expected), 4) > 0.01:
+        sys.exit("the accuracies are more than one point apart")
+
+
+if __name__ == "__main__":
+    main()
