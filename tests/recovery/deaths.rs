@@ -91,6 +91,7 @@ fn a_step_that_fails_everywhere_is_taken_again(driver: Driver) {
 /// Ranks 0 and 2 finish `step`. Rank 0 dies, and the step's last call fails on rank 1.
 fn split_decision(step: usize, probe: &Probe, moment: Moment) {
     match moment {
+        _ if probe.peers.generation() > 0 => {}
         (1, BroadcastDone, _) if probe.count(Forward) == step + 1 => probe.await_failure(),
         (2, Stepped, nth) if nth == step => probe.mark("stepped"),
         (0, Stepped, nth) if nth == step => {

@@ -24,7 +24,7 @@ fn the_next_rank_takes_over(death: Moment) {
     Journal::read(job.folder()).audit(&trained, EPOCHS);
     assert_eq!(survivors(&resumed, &[]), trained);
     let read = |path: &str| fs::read_to_string(job.folder().join(path)).unwrap();
-    assert!(read("experiment.log").contains("training goes on"));
+    assert!(read("experiment.log").contains("regrouped, because rank 0 ("));
     let shows_dashboard = |rank: usize| endings[rank].output.contains("training ended");
     assert_eq!([0, 1, 2].map(shows_dashboard), [false, true, false]);
     for epoch in 1..=EPOCHS {

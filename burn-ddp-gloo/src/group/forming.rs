@@ -69,11 +69,11 @@ impl Group {
         drop(state);
         let joined_late = roster.view.generation > 0;
         let core = Core::new(seat, Arc::new(roster), joined_late);
-        if let Err(error) = core.open_lane() {
-            if !core.should_regroup_after(&error) {
-                return Err(error);
-            }
-            core.regroup()?;
+        match core.open_lane() {
+            Err(error) if core.should_regroup_after(&error) => core.regroup()?,
+            // It stood for a faster rank, which has ended it already. The first call says so.
+            Err(Error::Aborted { .. }) if joined_late => {}
+            opened => opened?,
         }
         Ok(Self::owning(core))
     }

@@ -106,10 +106,12 @@ impl<M: LearnerModel> Run<'_, M> {
                 stopped_early: self.stopped_early,
             },
         };
-        self.ddp.rejoin(error, &mut state)?;
+        self.ddp.rejoin(error.clone(), &mut state)?;
 
         let progress = state.progress;
         self.outputs.lead.update(&self.group);
+        // A rank that has only now become the first had no log when it met the error.
+        tracing::info!(position = ?progress.position, "regrouped, because {error}");
         self.log_adopted_splits(&progress.history);
         if progress.position.epoch != self.position.epoch {
             self.abandon_split();
