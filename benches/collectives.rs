@@ -6,23 +6,15 @@
 //!
 //! Each call is timed alone, between barriers. The figure is the slowest rank's median.
 
-use std::{
-    env,
-    error::Error,
-    fs::{self, File},
-    io::{self, Write},
-    process::{self, ExitCode},
-    time::Instant,
-};
+mod harness;
 
-use burn_ddp_gloo::{Group, GroupConfig, LinkKind, ReduceOp};
-use burn_ddp_run::{Launch, is_rank};
+use std::{io::Write, process::ExitCode, time::Instant};
+
+use burn_ddp_gloo::{Group, ReduceOp};
 use clap::{Parser, ValueEnum};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use harness::{Job, Result, slowest_median};
 
-/// Names the file in which rank 0 leaves its lines for the process that started it.
-const REPORT_FILE: &str = "COLLECTIVES_REPORT_FILE";
 const SECONDS_PER_SIZE: f64 = 0.5;
 const WARM_UP_CALLS: usize = 3;
 /// Inputs repeat with this period: a prime, so that a misplaced chunk shows.
@@ -34,9 +26,6 @@ struct Args {
     /// The collective. Reductions are sums.
     #[arg(long, value_enum, default_value = "all_reduce")]
     op: Op,
-    /// The link to insist on [default: shared memory on one host, else TCP]
-    #[arg(long, value_enum)]
-    link: Option<Link>,
     /// Bytes in the whole buffer, rounded down to whole elements
     #[arg(
         long,
@@ -45,24 +34,11 @@ struct Args {
         default_value = "1024,65536,1048576,26214400,268435456"
     )]
     sizes: Vec<usize>,
-    /// Processes to start, unless a launcher started this one
-    #[arg(long, default_value_t = 2)]
-    ranks: usize,
     /// Timed calls per size [default: as many as fit in half a second, and at least 7]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     calls: Option<u32>,
-    /// Print one JSON object per size instead of a table
-    #[arg(long)]
-    json: bool,
-    /// Passed by `cargo bench`
-    #[arg(long, hide = true)]
-    bench: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Link {
-    Tcp,
-    Shm,
+    #[command(flatten)]
+    job: Job,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -184,30 +160,18 @@ impl<'a> Case<'a> {
         self.group.all_reduce(&mut round, ReduceOp::Max)?;
         let calls = calls.unwrap_or(((SECONDS_PER_SIZE / round[0]) as u32).clamp(7, 20_000));
         let times = (0..calls).map(|_| self.call());
-        let mut times = times.collect::<Result<Vec<_>>>()?;
-        times.sort_by(f64::total_cmp);
-        let (mut median, mut wrong) = ([times[times.len() / 2]], [self.wrong as u64]);
-        self.group.all_reduce(&mut median, ReduceOp::Max)?;
+        let times = times.collect::<Result<_>>()?;
+        let (median, mut wrong) = (slowest_median(self.group, times)?, [self.wrong as u64]);
         self.group.all_reduce(&mut wrong, ReduceOp::Sum)?;
-        Ok((median[0], wrong[0]))
+        Ok((median, wrong[0]))
     }
 }
 
 fn run_rank(args: &Args) -> Result<()> {
-    let config = GroupConfig::from_env()?;
-    let group = match args.link {
-        Some(Link::Tcp) => config.with_link(LinkKind::Tcp),
-        Some(Link::Shm) => config.with_link(LinkKind::SharedMemory),
-        None => config,
-    }
-    .connect()?;
-    let mut out: Box<dyn Write> = match (group.rank(), env::var_os(REPORT_FILE)) {
-        (0, Some(path)) => Box::new(File::options().append(true).open(path)?),
-        (0, None) => Box::new(io::stdout()),
-        _ => Box::new(io::sink()),
-    };
+    let group = args.job.connect()?;
+    let mut out = harness::report(&group)?;
     let (op, ranks) = (args.op.name(), group.world_size());
-    if !args.json {
+    if !args.job.json {
         writeln!(
             out,
             "# {op}, {ranks} ranks, link {:?}\n\
@@ -220,7 +184,7 @@ fn run_rank(args: &Args) -> Result<()> {
         let mut case = Case::new(&group, args.op, size)?;
         let (seconds, wrong) = case.measure(args.calls)?;
         let (count, bytes) = (case.count, case.count * size_of::<f32>());
-        if !args.json {
+        if !args.job.json {
             let (micros, speed) = (seconds * 1e6, bytes as f64 / seconds / 1e9);
             let bus = speed * args.op.bus_factor(ranks);
             let row = format!("{bytes:12}  {count:12}   float  {micros:11.2}");
@@ -236,33 +200,6 @@ fn run_rank(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The launcher puts a rank before each line, which would spoil JSON, so results go by a file.
-fn start_ranks(ranks: usize) -> Result<()> {
-    let stamp = std::time::UNIX_EPOCH.elapsed()?.as_nanos();
-    let path = env::temp_dir().join(format!("collectives-{}-{stamp}", process::id()));
-    File::create_new(&path)?;
-    let launch = Launch::new(ranks).with_env(REPORT_FILE, path.to_string_lossy());
-    let outcome = launch.run_self();
-    let report = fs::read(&path);
-    fs::remove_file(&path)?;
-    io::stdout().write_all(&report?)?;
-    Ok(outcome?)
-}
-
 fn main() -> ExitCode {
-    // `cargo test --all-targets` runs benchmarks too, without `--bench`.
-    let may_be_a_test = cfg!(debug_assertions) || env::args_os().len() == 1;
-    if may_be_a_test && !env::args_os().any(|arg| arg == "--bench") {
-        eprintln!("nothing measured: run `cargo bench --bench collectives`");
-        return ExitCode::SUCCESS;
-    }
-    let args = Args::parse();
-    let outcome = match is_rank() {
-        true => run_rank(&args),
-        false => start_ranks(args.ranks),
-    };
-    if let Err(error) = &outcome {
-        eprintln!("error: {error}");
-    }
-    ExitCode::from(u8::from(outcome.is_err()))
+    harness::main(|args: &Args| &args.job, run_rank)
 }

@@ -1,0 +1,102 @@
+#!/usr/bin/env python3
+"""Runs burn-ddp, PyTorch and Open MPI in turn, prints the tables and draws the chart.
+
+It needs Debian, micromamba and root, and installs the rest. Leave the machine idle meanwhile.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import chart
+import tables
+from jobs import HERE, ROOT, Command, Hosts, Rows, on_this_host, run, shell
+
+SIZES = [1 << 10, 64 << 10, 1 << 20, 25 << 20, 256 << 20]
+LINK_SIZE = 25 << 20
+MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
+
+
+def build(bench: str) -> str:
+    """Builds a benchmark, and gives the path of its program."""
+    messages = run(["cargo", "bench", "--bench", bench, "--no-run", "--message-format=json"], 3600)
+    ours = [message for message in messages if message.get("target", {}).get("name") == bench]
+    return str(ours[-1]["executable"])
+
+
+def over_tcp(interface: str) -> Command:
+    """Open MPI's options for TCP on one interface."""
+    settings = {"btl": "tcp,self", "btl_tcp_if_include": interface, "oob_tcp_if_include": interface}
+    return [word for setting in settings.items() for word in ("--mca", *setting)]
+
+
+def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
+    """Every measurement whose name holds `only`."""
+    shell("apt_install openmpi-bin libopenmpi-dev")
+    torch = [shell("pytorch_bin") + "/python", str(HERE / "pytorch.py")]
+    collectives, training = [build("collectives"), "--json"], [build("training"), "--json"]
+    mpi = str(folder / "all_reduce")
+    run(["mpicc", "-O2", "-Wall", "-Werror", str(HERE / "all_reduce.c"), "-o", mpi])
+
+    sizes = ",".join(map(str, SIZES[:2] if is_trial else SIZES))
+    link_size = str(SIZES[2] if is_trial else LINK_SIZE)
+    ours, gloo = [*collectives, "--sizes"], [*torch, "--sizes"]
+    shared = ["--mca", "btl", "vader,self", "--mca", "oob_tcp_if_include", "lo"]
+
+    def steps(count: int) -> Command:
+        return ["--steps", "1", "--batch", "8"] if is_trial else ["--steps", str(count)]
+
+    def crowd() -> Rows:
+        started = time.monotonic()
+        run([*ours, "1024", "--calls", "1", "--ranks", "64"])
+        return [{"seconds": time.monotonic() - started}]
+
+    with Hosts(folder, "1gbit") as hosts:
+        across = [*MPIRUN, *over_tcp("eth0"), *hosts.mpi_options()]
+        plan: dict[str, Callable[[], Rows]] = {
+            "all-reduce gloo": lambda: on_this_host([*gloo, sizes]),
+            "all-reduce mpi tcp": lambda: run([*MPIRUN, *over_tcp("lo"), mpi, sizes]),
+            "all-reduce ours tcp": lambda: run([*ours, sizes, "--link", "tcp"]),
+            "all-reduce mpi shm": lambda: run([*MPIRUN, *shared, mpi, sizes]),
+            "all-reduce ours shm": lambda: run([*ours, sizes, "--link", "shm"]),
+            "link gloo": lambda: hosts.on_both([*gloo, link_size]),
+            "link mpi": lambda: hosts.on_first([*across, mpi, link_size]),
+            "link ours": lambda: hosts.on_both([*ours, link_size]),
+            "training link ours": lambda: hosts.on_both([*training, *steps(15)]),
+            "training link pytorch": lambda: hosts.on_both([*torch, *steps(11)]),
+            "training host ours": lambda: run([*training, *steps(11)]),
+            "training host pytorch": lambda: on_this_host([*torch, *steps(7)]),
+            "training alone": lambda: run([*training, *steps(11), "--ranks", "1"]),
+            "memory": lambda: run([*training, *steps(3), "--measure", "memory"]),
+            "scaling": lambda: run([*training, *steps(11), "--measure", "scaling"]),
+            "64 processes": crowd,
+        }
+        results = {}
+        for name in (name for name in plan if only in name):
+            started = time.monotonic()
+            results[name] = plan[name]()
+            took = time.monotonic() - started
+            print(f"{name} ({took:.0f} s): {json.dumps(results[name])}", file=sys.stderr)
+        return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", type=Path, help="default: docs/all-reduce.svg, in a full run")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run what has this in its name")
+    parser.add_argument("--trial", action="store_true", help="check the set-up on tiny sizes")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        results = measure(Path(folder), args.trial, args.only)
+    print(tables.render(results))
+    is_full = not (args.trial or args.only)
+    if path := args.chart or (ROOT / "docs/all-reduce.svg" if is_full else None):
+        path.write_text(chart.draw(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
