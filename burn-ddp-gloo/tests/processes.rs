@@ -62,6 +62,7 @@ fn ranks_restarted_at_once_join_the_running_job() {
 fn a_job_outlives_random_kills_that_do_not_wait_for_it_to_recover() {
     let mut job = Job::start(Plan {
         min_ranks: Some(1),
+        link: LINKS.last().copied(),
         ..Plan::new(4)
     });
     let mut rng = fastrand::Rng::with_seed(0);

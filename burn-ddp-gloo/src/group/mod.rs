@@ -225,7 +225,7 @@ impl Group {
         let _turn = self.core.queue.take_turn();
         let caller = Caller {
             label: self.label.as_ref(),
-            may_spin: !Queue::is_progress_thread(),
+            may_yield: !Queue::is_progress_thread(),
         };
         let mut lane = lock(&self.core.lane);
         match lane.as_mut() {

@@ -78,7 +78,7 @@ impl Roster {
 pub(crate) struct Caller<'a> {
     pub label: Option<&'a Label>,
     /// Whether it is on the user's own thread, which has nothing better to do than wait.
-    pub may_spin: bool,
+    pub may_yield: bool,
 }
 
 pub(crate) struct Lane {
@@ -103,7 +103,7 @@ impl Lane {
         };
         let caller = Caller {
             label: None,
-            may_spin: false,
+            may_yield: false,
         };
         let signature = Signature::new(Kind::Connect, DataType::U8, 0);
         let kind = lane.run(signature, caller, |lane, call| lane.link_up(call.encode()))?;
@@ -197,7 +197,7 @@ impl Lane {
         history.begin(call);
         drop(history);
 
-        self.waiter.begin(caller.may_spin);
+        self.waiter.begin(caller.may_yield);
         let outcome = self.waiter.check().and_then(|()| body(self, signature));
         let result = outcome.map_err(|stop| self.explain(stop, Call::new(signature, caller.label)));
         lock(&self.waiter.record.history).is_running = false;

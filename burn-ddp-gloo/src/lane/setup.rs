@@ -1,6 +1,9 @@
 //! Making a lane's links: TCP first, then shared memory wherever both ends can.
 
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use bytemuck::{bytes_of, bytes_of_mut};
 use mio::net::TcpStream;
@@ -99,7 +102,7 @@ impl Lane {
             };
             self.links[peer] = Some(Box::new(link));
         }
-        let mut all_shared = [u8::from(self.share_memory(&peers)? == peers.len())];
+        let mut all_shared = [u8::from(self.share_memory(&peers)?)];
 
         // Peers may leave as soon as the next collective is through, and a control connection that
         // was still being dialled would then take them for dead.
@@ -128,8 +131,8 @@ impl Lane {
     }
 
     /// The lower rank of each pair on this host offers a segment, and the higher says if it could
-    /// open it. Returns how many pairs succeeded.
-    fn share_memory(&mut self, peers: &[usize]) -> Result<usize, Stop> {
+    /// open it. Says whether all of this rank's links are now shared.
+    fn share_memory(&mut self, peers: &[usize]) -> Result<bool, Stop> {
         let (roster, me) = (self.waiter.roster.clone(), self.topology.rank);
         let choice = self.waiter.node.config.link;
         let is_near = |peer: &usize| roster.member(*peer).host_key == roster.member(me).host_key;
@@ -168,9 +171,26 @@ impl Lane {
             opened.extend(segment.filter(|_| answer == [1]).map(|found| (peer, found)));
         }
 
-        let count = opened.len();
-        let name = roster.view.name(roster.members[me]);
-        if choice == Some(LinkKind::SharedMemory) && count < peers.len() {
+        let is_complete = opened.len() == peers.len();
+        for (peer, segment) in opened {
+            let upgrade = |doorbell| Box::new(SharedLink::new(segment, peer > me, doorbell));
+            self.links[peer] = self.links[peer]
+                .take()
+                .map(|tcp| upgrade(tcp) as Box<dyn Link>);
+        }
+        // A segment also vanishes when its maker dies, and that must be reported as a death.
+        self.collective(NEGOTIATION).barrier()?;
+        if !is_complete {
+            self.fall_back(obstacle)?;
+        }
+        Ok(is_complete)
+    }
+
+    /// Says why some links stay on TCP, or refuses if shared memory was asked for.
+    fn fall_back(&self, obstacle: Option<io::Error>) -> Result<(), Stop> {
+        let Waiter { node, roster, .. } = &self.waiter;
+        let name = roster.view.name(roster.members[roster.rank]);
+        if node.config.link == Some(LinkKind::SharedMemory) {
             let why = obstacle.map(|error| error.to_string());
             let why =
                 why.unwrap_or("a peer is on another host, or cannot or will not use it".into());
@@ -179,17 +199,11 @@ impl Lane {
                  fall back to TCP"
             ))));
         }
-        if let Some(error) = obstacle.filter(|e| e.kind() != std::io::ErrorKind::Unsupported) {
+        if let Some(error) = obstacle.filter(|e| e.kind() != io::ErrorKind::Unsupported) {
             warn(&format!(
                 "{name} falls back from shared memory to TCP: {error}"
             ));
         }
-        for (peer, segment) in opened {
-            let upgrade = |doorbell| Box::new(SharedLink::new(segment, peer > me, doorbell));
-            self.links[peer] = self.links[peer]
-                .take()
-                .map(|tcp| upgrade(tcp) as Box<dyn Link>);
-        }
-        Ok(count)
+        Ok(())
     }
 }

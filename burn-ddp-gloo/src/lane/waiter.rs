@@ -34,7 +34,7 @@ pub(super) struct Waiter {
     events: Events,
     /// Zero where ranks outnumber cores, since the awaited rank may need this one's.
     busy_spin: Duration,
-    may_spin: bool,
+    may_yield: bool,
     /// When the current call first had to wait, and when it last stopped moving.
     first_stall: Option<Instant>,
     stall: Option<Instant>,
@@ -69,7 +69,7 @@ impl Waiter {
             } else {
                 BUSY_SPIN
             },
-            may_spin: false,
+            may_yield: false,
             first_stall: None,
             stall: None,
             is_armed: false,
@@ -82,10 +82,10 @@ impl Waiter {
         self.poll.registry()
     }
 
-    /// Starts the clock for a call. Only a call on the user's own thread may spin.
-    pub fn begin(&mut self, may_spin: bool) {
+    /// Starts the clock for a call. Only a call on the user's own thread waits by yielding.
+    pub fn begin(&mut self, may_yield: bool) {
         self.progressed();
-        self.may_spin = may_spin;
+        self.may_yield = may_yield;
         self.first_stall = None;
         self.next_warning = self.node.config.slow_warning;
         self.next_deadlock_check = DEADLOCK_CHECK;
@@ -174,17 +174,19 @@ impl Waiter {
 
     /// Passes a moment without sleeping, unless the wait has gone on too long for that.
     fn spin(&mut self) -> bool {
-        if !self.may_spin || self.is_armed {
+        if self.is_armed {
             return false;
         }
         let now = Instant::now();
         let stalled = now - *self.stall.get_or_insert(now);
         if stalled < self.busy_spin {
             std::hint::spin_loop();
-        } else if stalled < POLITE_SPIN {
+        } else if self.may_yield && stalled < POLITE_SPIN {
             std::thread::yield_now();
+        } else {
+            return false;
         }
-        stalled < POLITE_SPIN
+        true
     }
 
     fn arm(&self, links: &mut Links, blocked: Blocked) -> Result<(), Stop> {
