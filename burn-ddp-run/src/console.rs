@@ -1,6 +1,6 @@
 //! The launcher's own output, which all ranks share.
 //!
-//! While rank 0's dashboard covers the terminal, lines wait here. They are printed when it closes.
+//! While a dashboard covers the terminal, lines wait here. They are printed when it closes.
 
 use std::io::{self, IsTerminal, Seek, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -22,7 +22,7 @@ pub(crate) enum Stream {
 }
 
 pub(crate) struct Console {
-    /// Present when rank 0 runs here and may use the terminal.
+    /// Present when a rank here may use the terminal.
     pub terminal: Option<Terminal>,
     held: Option<SpooledTempFile>,
 }

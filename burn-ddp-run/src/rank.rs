@@ -45,9 +45,14 @@ pub(crate) struct Starter<'a> {
     pub plan: &'a Plan,
     pub program: &'a Program,
     pub console: SharedConsole,
-    /// Rank 0's way to the terminal.
+    /// The ranks' way to the terminal.
     pub seat: Option<Seat>,
     pub exits: Sender<Exit>,
+}
+
+/// In a job that recovers, any rank may become the first.
+pub(crate) fn may_show_dashboard(plan: &Plan, rank: usize) -> bool {
+    rank == 0 || Seat::IS_FOR_ANY_RANK && plan.min_ranks.is_some()
 }
 
 impl Starter<'_> {
@@ -73,9 +78,12 @@ impl Starter<'_> {
             })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let seat = self.seat.as_ref().filter(|_| rank == 0);
+        let seat = self
+            .seat
+            .as_ref()
+            .filter(|_| may_show_dashboard(self.plan, rank));
         let screen = match seat {
-            Some(seat) => seat.attach(&mut command)?,
+            Some(seat) => seat.attach(rank, &mut command)?,
             None => None,
         };
         let (tree, mut child) = ProcessTree::spawn(command, &self.plan.run_id(rank))?;

@@ -120,7 +120,9 @@ fn show(
             let prefix = format!("[{rank}] ");
             console.print(stream, &[prefix.as_bytes(), line, b"\n"].concat());
         }
-        (Piece::Enter, Some(terminal)) => terminal.cover(),
+        (Piece::Enter, Some(terminal)) => terminal.cover(rank),
+        // The dashboard of a rank that died or froze must not close or spoil its successor's.
+        (_, Some(terminal)) if !terminal.belongs_to(rank) => {}
         (Piece::Leave, Some(terminal)) => terminal.uncover(),
         (Piece::Raw(bytes), _) => drop(crate::console::write_out(bytes)),
         (_, None) => {}

@@ -10,7 +10,7 @@ use crate::cause::{self, Failure};
 use crate::console::{Attendant, SharedConsole};
 use crate::plan::Plan;
 use crate::platform::{self, ProcessTree, Signals, Terminal};
-use crate::rank::{Exit, Output, Program, Starter};
+use crate::rank::{Exit, Output, Program, Starter, may_show_dashboard};
 use crate::relay::Relay;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -25,8 +25,8 @@ const TIME_TO_REJOIN: Duration = Duration::from_secs(60);
 
 pub(crate) fn run(plan: &Plan, program: &Program) -> Result<(), Error> {
     let signals = Signals::watch().map_err(Error::system("handle Ctrl-C"))?;
-    let has_rank_0 = plan.ranks.contains(&0);
-    let (terminal, seat) = has_rank_0.then(Terminal::open).flatten().unzip();
+    let needs_terminal = may_show_dashboard(plan, plan.ranks.start);
+    let (terminal, seat) = needs_terminal.then(Terminal::open).flatten().unzip();
     let console = SharedConsole::new(terminal);
     let attendant = Attendant::start(console.clone()).map_err(Error::system("start a thread"))?;
     let (exits, queue) = mpsc::channel();

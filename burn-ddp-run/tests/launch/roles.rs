@@ -107,6 +107,8 @@ pub fn play(role: &str, args: &[String]) -> ExitCode {
         ("press", _) => return crate::stopping::press_ctrl_c(args),
         #[cfg(unix)]
         ("dashboard", _) => return crate::terminal::play(&rank),
+        #[cfg(unix)]
+        ("succession", _) => return crate::terminal::play_succession(&rank),
         _ => panic!("no role {role}"),
     }
     ExitCode::SUCCESS

@@ -18,11 +18,12 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
     crate::trials![
         the_dashboard_gets_keys_and_other_lines_wait_for_it,
         ctrl_c_works_in_the_dashboard_and_the_terminal_is_restored,
+        the_dashboard_passes_to_the_rank_that_takes_over,
     ]
 }
 
 fn the_dashboard_gets_keys_and_other_lines_wait_for_it() {
-    let (screen, code) = type_in_dashboard(b"q");
+    let (screen, code) = type_in_dashboard("", "dashboard", b"q");
     assert_eq!(code, Some(0), "{screen:?}");
     let (before, rest) = screen.split_once(ENTER).unwrap();
     let (during, after) = rest.split_once(LEAVE).unwrap();
@@ -37,7 +38,7 @@ fn the_dashboard_gets_keys_and_other_lines_wait_for_it() {
 }
 
 fn ctrl_c_works_in_the_dashboard_and_the_terminal_is_restored() {
-    let (screen, code) = type_in_dashboard(b"\x03");
+    let (screen, code) = type_in_dashboard("", "dashboard", b"\x03");
     assert_eq!(code, Some(130), "{screen:?}");
     let (_, after) = screen.split_once(LEAVE).unwrap();
     assert!(
@@ -46,11 +47,20 @@ fn ctrl_c_works_in_the_dashboard_and_the_terminal_is_restored() {
     );
 }
 
+fn the_dashboard_passes_to_the_rank_that_takes_over() {
+    let (screen, code) = type_in_dashboard("--min-ranks 1", "succession", b"q");
+    assert_eq!(code, Some(0), "{screen:?}");
+    let (_, rest) = screen.rsplit_once(ENTER).unwrap();
+    let (during, after) = rest.split_once(LEAVE).unwrap();
+    assert!(during.starts_with("100x30 got q"), "{screen:?}");
+    assert!(after.contains("[1] finished"), "{after:?}");
+}
+
 /// Returns all that the terminal was sent, and the launcher's exit code.
-fn type_in_dashboard(keys: &[u8]) -> (String, Option<i32>) {
+fn type_in_dashboard(flags: &str, role: &str, keys: &[u8]) -> (String, Option<i32>) {
     let (mut master, slave) = open_terminal();
     let job = Job::start_with(
-        &mut launcher("--nproc-per-node 2", "dashboard"),
+        &mut launcher(&format!("--nproc-per-node 2 {flags}"), role),
         |command, _| take_terminal(command, &slave),
     );
     let sent = Arc::new(Mutex::new(Vec::new()));
@@ -63,7 +73,9 @@ fn type_in_dashboard(keys: &[u8]) -> (String, Option<i32>) {
     });
     let screen = || String::from_utf8(sent.lock().unwrap().clone()).unwrap();
 
-    wait_until("the dashboard opens", || screen().contains("100x30"));
+    wait_until("a dashboard opens", || screen().contains(ENTER));
+    job.mark("0 seen");
+    wait_until("the last dashboard opens", || screen().contains("100x30"));
     job.mark("shown");
     job.wait_for(&["0 spoke", "1 spoke"]);
     master.write_all(keys).unwrap();
@@ -85,6 +97,25 @@ pub fn play(rank: &str) -> ExitCode {
         mark("1 spoke");
         return ExitCode::SUCCESS;
     }
+    show_dashboard(rank)
+}
+
+/// Rank 0 still draws, then dies, after rank 1 has opened a dashboard of its own.
+pub fn play_succession(rank: &str) -> ExitCode {
+    if rank != "0" {
+        wait_for("0 seen");
+        return show_dashboard(rank);
+    }
+    print!("{ENTER}first");
+    io::stdout().flush().unwrap();
+    wait_for("shown");
+    print!("stale");
+    io::stdout().flush().unwrap();
+    mark("0 spoke");
+    ExitCode::FAILURE
+}
+
+fn show_dashboard(rank: &str) -> ExitCode {
     assert!(io::stdout().is_terminal());
     let mut keyboard = File::open("/dev/tty").unwrap();
     let mut raw = modes(&keyboard);
@@ -100,7 +131,7 @@ pub fn play(rank: &str) -> ExitCode {
     io::stdout().flush().unwrap();
     wait_for("shown");
     eprintln!("warning");
-    mark("0 spoke");
+    mark(&format!("{rank} spoke"));
     let mut key = [0];
     keyboard.read_exact(&mut key).unwrap();
     println!(" got {}{LEAVE}finished", char::from(key[0]));

@@ -1,8 +1,9 @@
-//! Gives rank 0 a pseudo-terminal that stands for the launcher's real one.
+//! Gives a rank a pseudo-terminal that stands for the launcher's real one.
 //!
 //! The launcher so sees when a dashboard opens and closes, keeps Ctrl-C for itself, and can put the
-//! screen back when rank 0 dies.
+//! screen back when its rank dies.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
@@ -17,30 +18,33 @@ use super::check;
 use crate::console::write_out;
 use crate::relay::{ENTER_SCREEN, RESTORE_SCREEN};
 
-/// Our end of the pseudo-terminal. Each run of rank 0 gets a new one.
-type Master = Arc<Mutex<Option<File>>>;
+/// Our ends of the pseudo-terminals, by rank. Each run of a rank gets a new one.
+type Masters = Arc<Mutex<BTreeMap<usize, File>>>;
 
 /// The real terminal.
 pub(crate) struct Terminal {
-    master: Master,
+    masters: Masters,
+    /// The rank that gets the keys: the last to have opened a dashboard.
+    owner: usize,
     is_covered: bool,
     /// The keyboard's settings from before the dashboard opened.
     saved: Option<libc::termios>,
 }
 
-/// Connects rank 0 to the [`Terminal`].
-pub(crate) struct Seat(Master);
+/// Connects ranks to the [`Terminal`].
+pub(crate) struct Seat(Masters);
 
 impl Terminal {
     pub fn open() -> Option<(Self, Seat)> {
         is_foreground(STDOUT_FILENO).then(|| {
-            let master = Master::default();
+            let masters = Masters::default();
             let terminal = Self {
-                master: master.clone(),
+                masters: masters.clone(),
+                owner: 0,
                 is_covered: false,
                 saved: None,
             };
-            (terminal, Seat(master))
+            (terminal, Seat(masters))
         })
     }
 
@@ -48,8 +52,12 @@ impl Terminal {
         self.is_covered
     }
 
-    pub fn cover(&mut self) {
-        self.is_covered = true;
+    pub fn belongs_to(&self, rank: usize) -> bool {
+        self.owner == rank
+    }
+
+    pub fn cover(&mut self, rank: usize) {
+        (self.owner, self.is_covered) = (rank, true);
         self.pass_keys_at_once();
         let _ = write_out(ENTER_SCREEN);
     }
@@ -63,17 +71,17 @@ impl Terminal {
         }
     }
 
-    /// Passes the window's size and what was typed on to rank 0.
+    /// Passes on the window's size, and what was typed.
     pub fn serve(&mut self) {
         if self.is_covered {
             // Again and again, because the shell resets the keyboard after Ctrl-Z.
             self.pass_keys_at_once();
         }
-        let master = self.master.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(mut master) = master.as_ref() else {
+        let masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        masters.values().for_each(copy_size);
+        let Some(mut master) = masters.get(&self.owner) else {
             return;
         };
-        copy_size(master);
         if is_foreground(STDIN_FILENO)
             && is_ready(STDIN_FILENO, libc::POLLIN)
             && is_ready(master.as_raw_fd(), libc::POLLOUT)
@@ -107,8 +115,11 @@ impl Drop for Terminal {
 }
 
 impl Seat {
+    /// Whether ranks other than 0 can have one, with their lines still told apart.
+    pub const IS_FOR_ANY_RANK: bool = true;
+
     /// Puts `command` on a new pseudo-terminal, and returns what it will write there.
-    pub fn attach(&self, command: &mut Command) -> io::Result<Option<File>> {
+    pub fn attach(&self, rank: usize, command: &mut Command) -> io::Result<Option<File>> {
         let Ok((master, slave)) = open_pseudo_terminal() else {
             return Ok(None);
         };
@@ -119,7 +130,7 @@ impl Seat {
         set_modes(slave.as_raw_fd(), &modes)?;
         copy_size(&master);
 
-        if io::stdin().is_terminal() {
+        if rank == 0 && io::stdin().is_terminal() {
             command.stdin(slave.try_clone()?);
         }
         command.stdout(slave);
@@ -130,7 +141,8 @@ impl Seat {
                 check(libc::ioctl(STDOUT_FILENO, libc::TIOCSCTTY as _, 0)).map(drop)
             })
         };
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(master.try_clone()?);
+        let mut masters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        masters.insert(rank, master.try_clone()?);
         Ok(Some(master))
     }
 }
@@ -181,7 +193,7 @@ fn set_modes(terminal: RawFd, modes: &libc::termios) -> io::Result<()> {
     check(unsafe { libc::tcsetattr(terminal, libc::TCSANOW, modes) }).map(drop)
 }
 
-/// The system sends rank 0 SIGWINCH only if the size differs.
+/// The system sends the rank SIGWINCH only if the size differs.
 fn copy_size(master: &File) {
     // SAFETY: zeroes are a valid `winsize`, which is what both requests take.
     unsafe {

@@ -43,13 +43,17 @@ impl Terminal {
 
     pub fn is_covered(&mut self) -> bool {
         if self.dashboard_mode().is_some() {
-            self.cover();
+            self.cover(0);
         }
         self.last_covered
             .is_some_and(|at| at.elapsed() < TIME_TO_CLOSE)
     }
 
-    pub fn cover(&mut self) {
+    pub fn belongs_to(&self, rank: usize) -> bool {
+        rank == 0
+    }
+
+    pub fn cover(&mut self, _rank: usize) {
         self.last_covered = Some(Instant::now());
     }
 
@@ -87,8 +91,11 @@ impl Drop for Terminal {
 }
 
 impl Seat {
+    /// Whether ranks other than 0 can have one, with their lines still told apart.
+    pub const IS_FOR_ANY_RANK: bool = false;
+
     /// Puts `command` on the console. Its output does not pass through the launcher.
-    pub fn attach(&self, command: &mut Command) -> io::Result<Option<File>> {
+    pub fn attach(&self, _rank: usize, command: &mut Command) -> io::Result<Option<File>> {
         command.stdout(Stdio::inherit());
         Ok(None)
     }
