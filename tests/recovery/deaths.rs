@@ -1,12 +1,15 @@
-//! Processes that die, and come back.
+//! Ranks that die.
 
-use burn_ddp::Launch;
+use std::collections::BTreeSet;
 
-use crate::common::{Job, Processes};
-use crate::journal::{Journal, assert_fails_with, survivors};
+use burn_ddp::{Ddp, digest};
+
+use crate::common::models::{Classifier, Kind};
+use crate::common::{Job, Processes, on_threads_with};
+use crate::journal::{Attempt, Journal, assert_fails_with, survivors};
 use crate::probe::Point::*;
-use crate::probe::{JOINER, Moment, Probe, await_mark};
-use crate::training::{Driver, EPOCHS, ITEMS, Training};
+use crate::probe::{Moment, Probe, await_mark};
+use crate::training::{Driver, EPOCHS, ITEMS, Training, config, optimizer};
 
 for_each_driver!(
     without_recovery_the_others_name_the_dead_rank,
@@ -17,10 +20,6 @@ for_each_driver!(
     a_second_rank_dies_while_the_others_regroup,
     a_panic_counts_as_a_death,
     a_rank_dies_while_the_job_starts,
-    rank_0_dies_and_rejoins,
-    the_rank_that_hands_its_state_over_dies,
-    a_joiner_arrives_for_the_end,
-    a_joiner_cannot_go_on_without_state,
 );
 
 pub fn recovering(min_ranks: usize) -> Job {
@@ -28,7 +27,7 @@ pub fn recovering(min_ranks: usize) -> Job {
 }
 
 /// Trains from start to end under `script`, which takes the ranks in `lost` away for good.
-fn survive(
+pub fn survive(
     driver: Driver,
     (ranks, lost): (usize, &[usize]),
     script: fn(&Probe, Moment),
@@ -46,7 +45,7 @@ fn survive(
     journal
 }
 
-fn rank_1_dies_in_step_2(probe: &Probe, moment: Moment) {
+fn rank_1_dies_in_its_third_forward(probe: &Probe, moment: Moment) {
     if moment == (1, Forward, 2) {
         probe.die();
     }
@@ -73,7 +72,8 @@ fn without_recovery_the_others_name_the_dead_rank(driver: Driver) {
 
 fn below_the_minimum_the_others_stop(driver: Driver) {
     let job = recovering(3);
-    let play = |group| Training::new(driver).play(group, job.folder(), rank_1_dies_in_step_2);
+    let play =
+        |group| Training::new(driver).play(group, job.folder(), rank_1_dies_in_its_third_forward);
     let endings = job.try_run(3, play);
     for rank in [0, 2] {
         assert_fails_with(
@@ -84,12 +84,17 @@ fn below_the_minimum_the_others_stop(driver: Driver) {
 }
 
 fn a_step_that_fails_everywhere_is_taken_again(driver: Driver) {
-    let journal = survive(driver, (4, &[1]), rank_1_dies_in_step_2, |_, _| ());
+    let journal = survive(
+        driver,
+        (4, &[1]),
+        rank_1_dies_in_its_third_forward,
+        |_, _| (),
+    );
     assert_eq!(journal.sizes(), [4, 4, 3, 3, 3, 3, 3, 3, 3]);
 }
 
 /// Ranks 0 and 2 finish `step`. Rank 0 dies, and the step's last call fails on rank 1.
-fn split_decision(step: usize, probe: &Probe, moment: Moment) {
+pub fn split_decision(step: usize, probe: &Probe, moment: Moment) {
     match moment {
         _ if probe.peers.generation() > 0 => {}
         (1, BroadcastDone, _) if probe.count(Forward) == step + 1 => probe.await_failure(),
@@ -141,98 +146,66 @@ fn a_rank_dies_while_the_job_starts(driver: Driver) {
     assert_eq!(journal.sizes()[0], 2);
 }
 
-/// The group is of two in steps 2 and 3, and has a joiner waiting after that.
-fn rank_0_dies_and_is_awaited(probe: &Probe, moment: Moment) {
-    match moment {
-        (0, Forward, 2) => probe.die(),
-        (1, Stepped, 3) => {
-            probe.mark("restart");
-            probe.await_joiner();
-        }
-        _ => {}
-    }
-}
-
-fn restart_rank_0(processes: &mut Processes, job: &Job) {
-    await_mark(job.folder(), "restart");
-    processes.restart(0);
-}
-
-fn rank_0_dies_and_rejoins(driver: Driver) {
-    let journal = survive(driver, (3, &[]), rank_0_dies_and_is_awaited, restart_rank_0);
-    assert_eq!(journal.sizes()[..5], [3, 3, 2, 2, 3]);
-    assert_eq!(journal.steps()[4][2].who, JOINER);
-}
-
-fn the_rank_that_hands_its_state_over_dies(driver: Driver) {
-    let script = |probe: &Probe, moment| match moment {
-        (1, Save, _) if probe.peers.world_size() == 3 => probe.die(),
-        _ => rank_0_dies_and_is_awaited(probe, moment),
-    };
-    let journal = survive(driver, (3, &[1]), script, restart_rank_0);
-    assert_eq!(
-        Vec::from_iter(journal.steps()[4].iter().map(|a| a.who)),
-        [2, JOINER]
-    );
-}
-
-fn a_joiner_arrives_for_the_end(driver: Driver) {
-    let script = |probe: &Probe, moment| match moment {
-        (1 | 2, Regroup, 0) => {
-            probe.mark("restart");
-            probe.await_joiner();
-        }
-        _ => split_decision(9, probe, moment),
-    };
-    let journal = survive(driver, (3, &[]), script, restart_rank_0);
-    assert!(journal.0.iter().all(|attempt| attempt.who != JOINER));
-}
-
-fn a_joiner_cannot_go_on_without_state(driver: Driver) {
-    let job = recovering(1);
-    let script = |probe: &Probe, moment| match moment {
-        (1, Save, _) if probe.peers.world_size() == 2 => probe.die(),
-        _ => rank_0_dies_and_is_awaited(probe, moment),
-    };
-    let play = |group| Training::new(driver).play(group, job.folder(), script);
-    let endings = job.direct(2, play, |processes| restart_rank_0(processes, &job));
-    assert_fails_with(&endings[0], &["held the training state is gone"]);
-}
-
 #[test]
-fn the_launcher_restarts_only_the_rank_that_died() {
-    let job = Job::new();
-    let script = |probe: &Probe, moment| match moment {
-        (1, Stepped, 2) if probe.peers.world_size() == 2 => probe.await_joiner(),
-        (0, Forward, 2) => probe.die(),
-        _ => {}
+fn micro_batches_of_a_failed_step_leave_no_trace() {
+    let job = recovering(2);
+    let training = Training {
+        micro_batches: 2,
+        ..Training::new(Driver::Learner)
     };
-    let play = |group| Training::new(Driver::Loop).play(group, job.folder(), script);
-    let configure = |launch: Launch| launch.with_min_ranks(2).with_max_restarts(1);
-    let trained = survivors(&job.launch(3, configure, play), &[]);
+    let play = |group| training.play(group, job.folder(), rank_1_dies_in_its_third_forward);
+    let trained = survivors(&job.try_run(3, play), &[1]);
     let journal = Journal::read(job.folder());
     journal.audit(&trained, EPOCHS);
-    let last = journal.steps().pop().unwrap();
-    assert_eq!(Vec::from_iter(last.iter().map(|a| a.who)), [1, 2, JOINER]);
+    assert_eq!(journal.sizes()[..2], [3, 2]);
 }
 
 #[test]
-fn a_joiner_that_comes_too_late_holds_nobody_up() {
-    let job = recovering(1);
-    let script = |probe: &Probe, moment| match moment {
-        (1, Forward, 0) => probe.die(),
-        (0, Stepped, nth) if nth + 1 == EPOCHS * ITEMS / 2 => {
-            probe.mark("restart");
-            probe.await_joiner();
-        }
-        _ => {}
+fn with_burns_own_loader_the_next_epoch_is_whole() {
+    let job = recovering(2);
+    let training = Training {
+        has_sampler: false,
+        ..Training::new(Driver::Learner)
     };
-    let play = |group| Training::new(Driver::Learner).play(group, job.folder(), script);
-    let endings = job.direct(2, play, |processes| {
-        await_mark(job.folder(), "restart");
-        processes.restart(1);
-        processes.wait(0);
-        processes.kill(1);
-    });
-    Journal::read(job.folder()).audit(&survivors(&endings, &[1]), EPOCHS);
+    let play = |group| training.play(group, job.folder(), rank_1_dies_in_its_third_forward);
+    let trained = survivors(&job.try_run(3, play), &[1]);
+    let journal = Journal::read(job.folder());
+    journal.replay(&trained);
+    let used = Vec::from_iter(
+        journal
+            .steps()
+            .into_iter()
+            .flatten()
+            .flat_map(Attempt::items),
+    );
+    let (first, second) = used.split_at(used.len() - ITEMS);
+    assert!(first.len().abs_diff(ITEMS) <= 4, "{first:?}");
+    assert_eq!(BTreeSet::from_iter(second).len(), ITEMS);
+}
+
+#[test]
+fn a_step_that_only_some_optimizers_took_does_not_part_the_replicas() {
+    let digests = on_threads_with(
+        3,
+        |config| config.with_min_ranks(2),
+        |group| {
+            let model = Classifier::new(Kind::Mlp, 0, &group.device().autodiff());
+            let ((mut ddp, mut model), mut optim) =
+                (Ddp::new(&group, model, config()).unwrap(), optimizer());
+            let rank = group.rank();
+            let grads = ddp
+                .step(&mut model, |model| model.backward(&[rank]))
+                .unwrap();
+            // As if a call of the loop's own had come between, and failed on rank 1 alone.
+            match rank {
+                0 => model = optim.step(0.1, model, grads),
+                1 => {}
+                _ => return None,
+            }
+            let error = ddp.finish().unwrap_err();
+            ddp.recover(error, &mut model, &mut [&mut optim]).unwrap();
+            Some(digest(&model).unwrap())
+        },
+    );
+    assert_eq!(digests[0].as_ref().unwrap(), digests[1].as_ref().unwrap());
 }

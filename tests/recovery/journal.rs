@@ -5,6 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use burn::optim::GradientsAccumulator;
 use burn_ddp::digest;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +21,8 @@ pub struct Attempt {
     pub step: usize,
     pub rank: usize,
     pub who: usize,
-    pub items: Vec<usize>,
+    /// The items of each micro-batch.
+    pub batches: Vec<Vec<usize>>,
     pub model: String,
     /// The steps that the hook's shared state has counted.
     pub hook_steps: usize,
@@ -28,6 +30,10 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    pub fn items(&self) -> Vec<usize> {
+        self.batches.concat()
+    }
+
     pub fn record(&self, folder: &Path) {
         let path = folder.join(format!("{}-{}.journal", self.era.0, self.who));
         let mut file = fs::File::options()
@@ -77,11 +83,7 @@ impl Journal {
     /// Checks that `trained` is the result of `epochs` whole epochs, each step applied once.
     pub fn audit(&self, trained: &Trained, epochs: usize) {
         let steps = self.steps();
-        let used = steps
-            .iter()
-            .copied()
-            .flatten()
-            .flat_map(|a| a.items.clone());
+        let used = steps.iter().copied().flatten().flat_map(Attempt::items);
         let mut used: Vec<usize> = used.collect();
         assert_eq!(used.len(), epochs * ITEMS);
         for epoch in used.chunks_mut(ITEMS) {
@@ -110,10 +112,16 @@ impl Journal {
         let (mut model, mut optim, mut scheduler) = (founder.unwrap(), optimizer(), scheduler());
         for ranks in steps {
             unanimous(ranks.iter().map(|attempt| &attempt.model).collect());
-            let union: Vec<usize> = ranks.iter().flat_map(|a| a.items.clone()).collect();
-            model.observe(&examples(&ranks[0].items, &device));
-            let grads = model.classifier.backward(&union);
-            model = optim.step(scheduler.step(), model, grads);
+            let mut sum = GradientsAccumulator::new();
+            for (index, first) in ranks[0].batches.iter().enumerate() {
+                let union = ranks.iter().filter_map(|a| a.batches.get(index)).flatten();
+                model.observe(&examples(first, &device));
+                sum.accumulate(
+                    &model,
+                    model.classifier.backward(&Vec::from_iter(union.copied())),
+                );
+            }
+            model = optim.step(scheduler.step(), model, sum.grads());
         }
         assert_close(&trained.weights, &weights(&model), 2e-5);
     }

@@ -24,6 +24,7 @@ macro_rules! for_each_driver {
 }
 
 mod deaths;
+mod joiners;
 mod journal;
 mod outputs;
 mod probe;

@@ -34,10 +34,8 @@ fn the_next_rank_takes_over(death: Moment) {
                 .exists()
         );
     }
-    if death.1 != Save {
-        assert!(!read("train/epoch-1/Loss.log").is_empty());
-        assert!(!read("valid/epoch-2/Loss.log").is_empty());
-    }
+    assert!(!read("train/epoch-2/Loss.log").is_empty());
+    assert!(!read("valid/epoch-2/Loss.log").is_empty());
 }
 
 #[test]
@@ -148,7 +146,11 @@ fn a_kill_in_mid_write_leaves_the_last_checkpoint() {
             "a checkpoint was lost: {pair:?}"
         );
     }
-    let items = journal.steps().into_iter().flatten().map(|a| a.items.len());
+    let items = journal
+        .steps()
+        .into_iter()
+        .flatten()
+        .map(|a| a.items().len());
     journal.audit(&survivors(&endings, &[]), items.sum::<usize>() / ITEMS);
     assert!(!is_writing());
 }

@@ -14,7 +14,7 @@ for_each_driver!(
 );
 
 fn a_frozen_rank_0_that_wakes_disturbs_nobody(driver: Driver) {
-    let job = recovering(2).with_env("BURN_DDP_HEARTBEAT_TIMEOUT", "8");
+    let job = recovering(1).with_env("BURN_DDP_HEARTBEAT_TIMEOUT", "8");
     let script = |probe: &Probe, moment| match moment {
         (0, Forward, 2) => {
             probe.mark("freeze");

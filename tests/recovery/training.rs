@@ -46,9 +46,11 @@ pub struct Training {
     pub epochs: usize,
     /// Counts the runs that share a journal.
     pub run: usize,
-    /// These two are for the Learner only.
+    /// The rest is for the Learner only.
     pub checkpoint_every: u64,
     pub stop_early_at: usize,
+    pub micro_batches: usize,
+    pub has_sampler: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +70,8 @@ impl Training {
             run: 0,
             checkpoint_every: 0,
             stop_early_at: usize::MAX,
+            micro_batches: 1,
+            has_sampler: true,
         }
     }
 
@@ -84,9 +88,9 @@ impl Training {
         let watch = Watch {
             probe,
             run: self.run,
-            forward: Arc::default(),
+            forwards: Arc::default(),
         };
-        let config = DdpConfig::new().with_bucket_bytes(256);
+        let config = config();
         watch.probe.pass(Point::Start);
         let (model, interrupted) = match self.driver {
             Driver::Loop => self
@@ -149,24 +153,37 @@ impl Training {
         config: DdpConfig,
         watch: Watch,
     ) -> Result<(Net, bool), String> {
-        let train = SampledLoader::new(dataset(0..ITEMS), watch.clone(), BATCH_SIZE, 1);
-        let valid = DataLoaderBuilder::new(watch.clone()).batch_size(BATCH_SIZE);
+        let plain = |items| {
+            let builder = DataLoaderBuilder::new(watch.clone()).batch_size(BATCH_SIZE);
+            builder.build(dataset(items))
+        };
+        let train = match self.has_sampler {
+            true => {
+                SampledLoader::new(dataset(0..ITEMS), watch.clone(), BATCH_SIZE, 1).build(group)
+            }
+            false => plain(0..ITEMS),
+        };
         let (folder, probe) = (&watch.probe.folder, watch.probe.clone());
-        let result =
-            SupervisedTraining::new(folder, train.build(group), valid.build(dataset(100..109)))
-                .metrics((LossMetric::new(),))
-                .early_stopping(StopAt(self.stop_early_at, probe))
-                .num_epochs(self.epochs)
-                .distributed(group, folder, config)
-                .with_hook(watch.clone())
-                .checkpoint_every(self.checkpoint_every)
-                .resume_latest()
-                .launch(Learner::new(model, optimizer(), watch.scheduler()));
+        let result = SupervisedTraining::new(folder, train, plain(100..109))
+            .metrics((LossMetric::new(),))
+            .early_stopping(StopAt(self.stop_early_at, probe))
+            .num_epochs(self.epochs)
+            .grads_accumulation(self.micro_batches)
+            .distributed(group, folder, config)
+            .with_hook(watch.clone())
+            .checkpoint_every(self.checkpoint_every)
+            .resume_latest()
+            .launch(Learner::new(model, optimizer(), watch.scheduler()));
         match result.error {
             Some(error) => Err(error.to_string()),
             None => Ok((result.model, result.interrupted.is_some())),
         }
     }
+}
+
+/// Small enough for several buckets.
+pub fn config() -> DdpConfig {
+    DdpConfig::new().with_bucket_bytes(256)
 }
 
 pub fn optimizer() -> ModuleOptimizer {
@@ -206,7 +223,11 @@ impl TrainStep for Net {
     type Output = ClassificationOutput;
 
     fn step(&self, (examples, watch): Self::Input) -> TrainOutput<ClassificationOutput> {
-        *watch.forward.lock().unwrap() = (examples.items.clone(), digest(self).unwrap());
+        watch.forwards.lock().unwrap().push(Forward {
+            generation: watch.probe.peers.generation(),
+            items: examples.items.clone(),
+            model: digest(self).unwrap(),
+        });
         self.observe(&examples);
         watch.probe.pass(Point::Forward);
         TrainStep::step(&self.classifier, examples)
@@ -228,8 +249,16 @@ impl InferenceStep for Net {
 pub struct Watch {
     probe: Arc<Probe>,
     run: usize,
-    /// The items of the last forward, and the digest of the model that it ran on.
-    forward: Arc<Mutex<(Vec<usize>, String)>>,
+    /// Those since the last entry in the journal.
+    forwards: Arc<Mutex<Vec<Forward>>>,
+}
+
+#[derive(Debug)]
+struct Forward {
+    generation: u64,
+    items: Vec<usize>,
+    /// The digest of the model that it ran on.
+    model: String,
 }
 
 impl Watch {
@@ -250,16 +279,22 @@ impl CommHook for Watch {
             let zero = || Tensor::zeros([1], &bucket.tensor().device());
             let counter = state.shared.remove("steps").unwrap_or_else(zero);
             state.shared.insert("steps".into(), counter.clone() + 1.0);
-            let (items, model) = self.forward.lock().unwrap().clone();
+            let generation = self.probe.peers.generation();
+            let mut forwards = std::mem::take(&mut *self.forwards.lock().unwrap());
+            forwards.retain(|forward| forward.generation == generation);
             // A batch that is replayed at weight 0 adds nothing.
             let counts = numbers(bucket.tensor().clone()).iter().any(|x| *x != 0.0);
             let attempt = Attempt {
-                era: (self.run, self.probe.peers.generation()),
+                era: (self.run, generation),
                 step: bucket.step() as usize,
                 rank: self.probe.peers.rank(),
                 who: self.probe.who(),
-                items: if counts { items } else { Vec::new() },
-                model,
+                model: forwards[0].model.clone(),
+                batches: forwards
+                    .into_iter()
+                    .filter(|_| counts)
+                    .map(|f| f.items)
+                    .collect(),
                 hook_steps: numbers(counter)[0] as usize,
                 first_bucket: bucket.params().iter().map(|p| p.path.clone()).collect(),
             };
