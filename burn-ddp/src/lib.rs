@@ -26,6 +26,10 @@
 //! # Ok::<(), burn_ddp::Error>(())
 //! ```
 
+// The conformance suite for transports is written against the public API.
+#[cfg(test)]
+extern crate self as burn_ddp;
+
 mod config;
 mod data;
 mod ddp;

@@ -4,9 +4,11 @@ use std::str::FromStr;
 
 use burn::backend::DispatchDevice;
 use burn::prelude::*;
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+use burn::tensor::DeviceType;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, TransportChoice};
+use crate::{Error, HostGroup, Result, TransportChoice};
 
 /// Where a rank computes, and how its tensors travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,10 +22,12 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// The defaults, but for what `BURN_DDP_DEVICE` sets.
+    /// The defaults, but for what `BURN_DDP_DEVICE` and `BURN_DDP_TRANSPORT` set.
     pub fn from_env() -> Result<Self> {
-        let device = std::env::var("BURN_DDP_DEVICE").unwrap_or_default();
-        Ok(Self::default().with_device(device.parse()?))
+        Ok(Self {
+            device: variable("BURN_DDP_DEVICE")?,
+            transport: variable("BURN_DDP_TRANSPORT")?,
+        })
     }
 
     /// Sets [`device`](Self::device).
@@ -41,15 +45,34 @@ impl Placement {
     }
 }
 
+fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let value = value.to_string_lossy();
+    // A value picks up spaces, quotes or a carriage return from an environment file.
+    let parsed = value.trim().trim_matches(['"', '\'']).parse();
+    parsed.map_err(|error| Error::Usage(format!("{name}: {error}")))
+}
+
 /// A Burn back end. Each needs the burn-ddp feature of its name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The fastest that is compiled in.
+    /// The first of CUDA, ROCm, Metal, Vulkan and wgpu that is compiled in and finds a GPU, or else
+    /// the CPU.
     #[default]
     Auto,
     /// The CPU.
     Flex,
+    /// Any GPU, through the system's graphics API. A software renderer serves if there is none.
+    Wgpu,
+    /// Vulkan, with kernels in SPIR-V.
+    Vulkan,
+    /// Apple's GPUs.
+    Metal,
+    /// NVIDIA's GPUs.
+    Cuda,
+    /// AMD's GPUs.
+    Rocm,
 }
 
 impl FromStr for DeviceChoice {
@@ -59,20 +82,99 @@ impl FromStr for DeviceChoice {
         match name.trim().to_lowercase().as_str() {
             "" | "auto" => Ok(Self::Auto),
             "flex" | "cpu" => Ok(Self::Flex),
+            "wgpu" => Ok(Self::Wgpu),
+            "vulkan" => Ok(Self::Vulkan),
+            "metal" => Ok(Self::Metal),
+            "cuda" => Ok(Self::Cuda),
+            "rocm" => Ok(Self::Rocm),
             _ => Err(Error::Device(format!(
-                "unknown device {name:?}: try auto or flex"
+                "unknown device {name:?}: try auto, flex, wgpu, vulkan, metal, cuda or rocm"
             ))),
         }
     }
 }
 
 impl DeviceChoice {
-    pub(super) fn open(self, _local_rank: usize) -> Result<Device> {
-        #[cfg(feature = "flex")]
-        return Ok(Device::flex());
-        #[cfg(not(feature = "flex"))]
-        Err(Error::Device("turn on burn-ddp's `flex` feature".into()))
+    const GPUS: [Self; 5] = [
+        Self::Cuda,
+        Self::Rocm,
+        Self::Metal,
+        Self::Vulkan,
+        Self::Wgpu,
+    ];
+
+    pub(super) fn open(self, peers: &HostGroup) -> Result<Device> {
+        let (rank, feature) = (peers.rank(), format!("{self:?}").to_lowercase());
+        let devices = self.devices().ok_or_else(|| {
+            Error::Device(format!(
+                "rank {rank} cannot train on {feature}: build with burn-ddp's `{feature}` feature"
+            ))
+        })?;
+        pick(devices, peers.local_rank(), tier).ok_or_else(|| {
+            Error::Device(match self {
+                Self::Auto => format!(
+                    "rank {rank} finds no device: build with burn-ddp's `flex` feature to train \
+                     on the CPU, or with the feature for its GPU"
+                ),
+                _ => format!("rank {rank} finds no {feature} device: check the GPU's driver"),
+            })
+        })
     }
+
+    /// The devices of this kind, or `None` if its feature is off.
+    fn devices(self) -> Option<Vec<Device>> {
+        match self {
+            Self::Auto => {
+                let found = |kind: &Self| kind.devices().unwrap_or_default();
+                let has_gpu = |all: &Vec<Device>| all.iter().any(|it| tier(it) != Tier::Software);
+                let gpus = Self::GPUS.iter().map(found).find(has_gpu);
+                let any = || Self::GPUS.iter().flat_map(found).collect();
+                Some(gpus.or_else(|| Self::Flex.devices()).unwrap_or_else(any))
+            }
+            #[cfg(feature = "flex")]
+            Self::Flex => Some(vec![Device::flex()]),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => Some(Device::enumerate(DeviceType::Wgpu).into_vec()),
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan => Some(Device::enumerate(DeviceType::Vulkan).into_vec()),
+            #[cfg(feature = "metal")]
+            Self::Metal => Some(Device::enumerate(DeviceType::Metal).into_vec()),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Some(Device::enumerate(DeviceType::Cuda).into_vec()),
+            #[cfg(feature = "rocm")]
+            Self::Rocm => Some(Device::enumerate(DeviceType::Rocm).into_vec()),
+            #[allow(unreachable_patterns, reason = "every feature may be on")]
+            _ => None,
+        }
+    }
+}
+
+/// wgpu lists integrated GPUs and software renderers beside the real cards. The best comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(not(feature = "wgpu"), allow(dead_code))]
+enum Tier {
+    Discrete,
+    Integrated,
+    Software,
+}
+
+fn tier(device: &Device) -> Tier {
+    match device.as_dispatch() {
+        #[cfg(feature = "wgpu")]
+        DispatchDevice::Cube(burn::backend::CubeDevice::Wgpu(adapter)) => match adapter.kind {
+            burn::backend::WgpuDeviceKind::DiscreteGpu(_) => Tier::Discrete,
+            burn::backend::WgpuDeviceKind::Cpu => Tier::Software,
+            _ => Tier::Integrated,
+        },
+        _ => Tier::Discrete,
+    }
+}
+
+/// Deals the devices of the best tier out to the ranks of a host, round and round.
+fn pick<T>(mut devices: Vec<T>, local_rank: usize, tier: impl Fn(&T) -> Tier) -> Option<T> {
+    let best = devices.iter().map(&tier).min()?;
+    devices.retain(|device| tier(device) == best);
+    Some(devices.swap_remove(local_rank % devices.len()))
 }
 
 /// Fails unless the decorator was compiled for the back end of `device`.
@@ -100,6 +202,36 @@ pub(crate) fn arithmetic(device: &Device) -> String {
     #[cfg(not(target_arch = "x86_64"))]
     let vectors = ();
     let kind = format!("{:?}", device.clone().inner()).replace(char::is_numeric, "");
+    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+    let kind = match device.identity() {
+        Some(model) => format!("{kind} {} {}", model.name, model.fingerprint),
+        None => kind,
+    };
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     format!("{kind} on {os} {arch} {vectors:?}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Tier::*;
+    use super::*;
+
+    #[test]
+    fn local_ranks_share_out_the_best_devices() {
+        let devices = [(0, Integrated), (1, Discrete), (2, Software), (3, Discrete)];
+        let picked = |from: &[(u8, Tier)], rank| Some(pick(from.to_vec(), rank, |it| it.1)?.0);
+        assert_eq!(
+            [0, 1, 2].map(|rank| picked(&devices, rank)),
+            [1, 3, 1].map(Some)
+        );
+        assert_eq!(picked(&devices[2..3], 1), Some(2));
+        assert_eq!(picked(&[], 0), None);
+    }
+
+    #[test]
+    fn each_name_is_that_of_its_feature() {
+        for kind in DeviceChoice::GPUS.into_iter().chain([DeviceChoice::Flex]) {
+            assert_eq!(format!(" {kind:?}").parse::<DeviceChoice>().unwrap(), kind);
+        }
+    }
 }

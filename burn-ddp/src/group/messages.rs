@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::ProcessGroup;
-use crate::{Error, Result};
+use crate::{Error, HostGroup, Result};
 
 impl ProcessGroup {
     /// Every rank's `value`, by rank.
@@ -12,16 +12,7 @@ impl ProcessGroup {
     where
         T: Serialize + DeserializeOwned,
     {
-        let peers = self.peers.labelled(label);
-        let mut bytes = encode(value)?;
-        let lengths = peers.all_gather(&[bytes.len() as u64])?;
-        let longest = lengths.iter().max().map_or(0, |&len| len as usize);
-        bytes.resize(longest, 0);
-        let all = peers.all_gather(&bytes)?;
-        let parts = all.chunks(longest).zip(lengths);
-        parts
-            .map(|(part, len)| decode(&part[..len as usize]))
-            .collect()
+        gather(&self.peers, label, value)
     }
 
     /// The bytes that `make` gives on `root`. If it fails there, every rank gets its error.
@@ -46,6 +37,23 @@ impl ProcessGroup {
             _ => Err(Error::State(String::from_utf8_lossy(&bytes).into_owned())),
         }
     }
+}
+
+/// Every rank's `value`, by rank.
+pub(crate) fn gather<T>(peers: &HostGroup, label: &str, value: &T) -> Result<Vec<T>>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let peers = peers.labelled(label);
+    let mut bytes = encode(value)?;
+    let lengths = peers.all_gather(&[bytes.len() as u64])?;
+    let longest = lengths.iter().max().map_or(0, |&len| len as usize);
+    bytes.resize(longest, 0);
+    let all = peers.all_gather(&bytes)?;
+    let parts = all.chunks(longest).zip(lengths);
+    parts
+        .map(|(part, len)| decode(&part[..len as usize]))
+        .collect()
 }
 
 pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {

@@ -15,7 +15,7 @@ use burn::prelude::*;
 pub(crate) use collectives::{flatten, like};
 pub use device::{DeviceChoice, Placement};
 pub(crate) use device::{arithmetic, ensure_supported};
-pub(crate) use messages::{decode, encode};
+pub(crate) use messages::{decode, encode, gather};
 
 use crate::reducer::Step;
 use crate::statistics::{Meter, Timeline};
@@ -55,14 +55,13 @@ impl ProcessGroup {
     /// A group over `peers`, which come from [`GroupConfig::connect`](crate::GroupConfig::connect)
     /// or [`HostGroup::from_env`]. Every rank makes this call.
     pub fn new(peers: HostGroup, placement: Placement) -> Result<Self> {
-        let placed = placement
-            .device
-            .open(peers.local_rank())
-            .and_then(|device| {
-                let transport = transport::select(&peers, &device, placement.transport)?;
-                Ok((device, transport))
-            });
-        let (device, transport) = placed.inspect_err(|error| peers.abort(&error.to_string()))?;
+        let device = placement.device.open(&peers).inspect_err(|error| {
+            // A joiner that does not fit in just leaves, and the job goes on.
+            if !peers.joined_late() {
+                peers.abort(&error.to_string());
+            }
+        })?;
+        let transport = transport::select(&peers, &device, placement.transport)?;
         Ok(Self::assemble(peers, transport, device, true))
     }
 

@@ -25,8 +25,9 @@ impl HostTransport {
     }
 
     fn start(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
+        let take = hand_over(tensor);
         let work = self.peers.labelled(label).submit(move |peers| {
-            let result = call.run(peers, tensor);
+            let result = take().and_then(|tensor| call.run(peers, tensor));
             if let Err(error @ Error::Device(_)) = &result {
                 peers.abort(&error.to_string());
             }
@@ -38,7 +39,7 @@ impl HostTransport {
 
 impl Transport for HostTransport {
     fn name(&self) -> &str {
-        "host"
+        super::select::HOST
     }
 
     fn all_reduce(&self, label: &str, tensor: Tensor<1>, op: ReduceOp) -> Box<dyn Pending> {
@@ -64,6 +65,21 @@ impl Transport for HostTransport {
     fn subgroup(&self, members: &HostGroup) -> Result<Arc<dyn Transport>> {
         Ok(Arc::new(Self::new(members)))
     }
+}
+
+/// Gives a function by which another thread takes `tensor`, once it has been computed.
+fn hand_over(tensor: Tensor<1>) -> Box<dyn FnOnce() -> Result<Tensor<1>> + Send> {
+    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+    if super::cube::is_on_gpu(&tensor) && tensor.dims() != [0] {
+        use super::cube::{register, resolve, written};
+        let launched = resolve(tensor).map(|tensor| (written(&tensor), tensor));
+        return Box::new(move || {
+            let (wait, tensor) = launched?;
+            wait().map_err(|why| Error::Device(format!("cannot compute a tensor: {why}")))?;
+            Ok(register(tensor))
+        });
+    }
+    Box::new(move || Ok(tensor))
 }
 
 struct HostPending(Work<Result<(Tensor<1>, Instant)>>);
@@ -109,6 +125,7 @@ impl Collective {
     fn run(self, peers: &HostGroup, tensor: Tensor<1>) -> Result<Tensor<1>> {
         let (device, dtype) = (tensor.device(), tensor.dtype());
         let data = self.run_on_host(peers, read(tensor)?)?;
+        tracing::trace!(elements = data.num_elements(), "copy to the device");
         Ok(Tensor::from_data(data, (&device, dtype)))
     }
 
@@ -159,6 +176,7 @@ impl Collective {
 pub(crate) fn read<const D: usize, K: burn::tensor::kind::Basic>(
     tensor: Tensor<D, K>,
 ) -> Result<TensorData> {
+    tracing::trace!(elements = tensor.shape().num_elements(), "copy to the host");
     tensor
         .try_into_data()
         .map_err(|error| Error::Device(format!("cannot copy a tensor from its device: {error}")))

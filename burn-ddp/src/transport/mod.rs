@@ -1,6 +1,11 @@
 //! How tensors travel between ranks.
 
+mod choice;
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+mod cube;
 pub(crate) mod host;
+#[cfg(any(feature = "cuda", all(test, target_os = "linux", feature = "flex")))]
+mod nccl;
 mod select;
 
 use std::fmt::Debug;
@@ -9,7 +14,7 @@ use std::time::Instant;
 
 use burn::prelude::*;
 
-pub use select::TransportChoice;
+pub use choice::TransportChoice;
 pub(crate) use select::select;
 
 use crate::{HostGroup, ReduceOp, Result};
@@ -41,8 +46,11 @@ pub trait Transport: Debug + Send + Sync {
         0
     }
 
-    /// Forms the group's next generation from the ranks that are left or waiting to join: calls
-    /// [`HostGroup::regroup`], then rebuilds whatever else the transport holds.
+    /// Forms the group's next generation from the ranks that are left or waiting to join.
+    ///
+    /// A joining process is inside [`ProcessGroup::new`](crate::ProcessGroup::new) meanwhile. To
+    /// match its calls, a transport of your own keeps the one that it replaced, calls `regroup` on
+    /// that, and then connects anew as it did at the start.
     fn regroup(&self) -> Result<()>;
 
     /// A transport of the same kind among `members`, each of which makes this call.
