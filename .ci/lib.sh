@@ -73,3 +73,11 @@ shared_digest() {
 target_dir() {
   realpath -m "${CARGO_TARGET_DIR:-$ROOT/target}"
 }
+
+# passes COUNT COMMAND...: runs `cargo test` with a filter, and fails if it matched too few tests.
+passes() {
+  local least=$1 passed
+  shift
+  passed=$("$@" | tee >(cat >&2) | awk '/^test result: ok/ { sum += $4 } END { print sum + 0 }') || return
+  [ "$passed" -ge "$least" ] || fail "only $passed of at least $least tests ran: $*"
+}

@@ -6,10 +6,15 @@
 use burn::nn::LinearConfig;
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
-use burn_ddp::{Ddp, DdpConfig, ProcessGroup, Sampler};
+use burn_ddp::{Ddp, DdpConfig, Error, HostGroup, Placement, ProcessGroup, Sampler};
 
-fn main() -> Result<(), burn_ddp::Error> {
-    let group = ProcessGroup::from_env()?;
+fn main() -> Result<(), Error> {
+    let placement = match &Vec::from_iter(std::env::args().skip(1))[..] {
+        [] => Placement::from_env()?,
+        [flag, name] if flag == "--device" => Placement::from_env()?.with_device(name.parse()?),
+        _ => return Err(Error::Usage("usage: custom_loop [--device NAME]".into())),
+    };
+    let group = ProcessGroup::new(HostGroup::from_env()?, placement)?;
     let device = group.device().autodiff();
     let xs: Vec<f32> = (0..100).map(|index| index as f32 / 50.0 - 1.0).collect();
     let sampler = Sampler::shuffled(xs.len(), 8, 0);

@@ -11,7 +11,7 @@ use burn_ddp_gloo::{Group, ReduceOp};
 
 use crate::call::Collective;
 use crate::watch::{Watch, pause};
-use crate::worker::{self, Call, Request, TIME_TO_CLOSE};
+use crate::worker::{self, Call, Outcome, Request, TIME_TO_CLOSE};
 use crate::{Buffer, Gpu, Result, rendezvous};
 
 /// How often a waiter looks at the host group itself, in case NCCL holds the worker.
@@ -23,8 +23,8 @@ const WAITER_POLL: Duration = Duration::from_millis(50);
 /// calls in the same order, counting their calls on the group. The `label` of a call names it in
 /// errors, and must be equal too.
 ///
-/// Any failure but [`InvalidArgument`](crate::Error::InvalidArgument) aborts the communicator and the group's generation,
-/// on every rank. To go on, drop the communicator, [`Group::regroup`], and make a new one.
+/// Any failure but [`InvalidArgument`](crate::Error::InvalidArgument) aborts the communicator and
+/// the group's generation, on every rank. To go on, [`Group::regroup`] and make a new communicator.
 #[derive(Debug)]
 pub struct Communicator {
     watch: Watch,
@@ -161,8 +161,8 @@ impl Drop for Communicator {
 pub struct Work {
     watch: Watch,
     description: String,
-    outcome: Receiver<Result<Buffer>>,
-    received: OnceCell<Result<Buffer>>,
+    outcome: Receiver<Outcome>,
+    received: OnceCell<Outcome>,
 }
 
 impl Work {
@@ -179,6 +179,11 @@ impl Work {
 
     /// Gives the buffer back once the device has finished, so that any stream may use it.
     pub fn wait(self) -> Result<Buffer> {
+        Ok(self.wait_timed()?.0)
+    }
+
+    /// Like [`wait`](Self::wait), and also says when the collective was seen to end.
+    pub fn wait_timed(self) -> Result<(Buffer, Instant)> {
         match self.received.into_inner() {
             Some(outcome) => outcome,
             None => receive(&self.outcome, &self.watch, &self.description)?,

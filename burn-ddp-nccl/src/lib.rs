@@ -1,8 +1,9 @@
 //! Collectives on CUDA device memory through [NCCL](https://developer.nvidia.com/nccl).
 //!
-//! NCCL and the CUDA driver are loaded at run time, so building needs neither. This crate stands in
-//! for `nccl-sys`, which is not published. It has been checked against NVIDIA's library and header
-//! and run against a test double, but **it has never run on a real GPU**.
+//! NCCL and the CUDA driver are loaded at run time, so building needs neither. The driver API and
+//! NCCL's types come from cudarc, which stands in for the unpublished `nccl-sys`. This crate has
+//! been checked against NVIDIA's library and header and run against a test double, but **it has
+//! never run on a real GPU**.
 //!
 //! A [`Communicator`] rides on a [`burn_ddp_gloo::Group`], which carries NCCL's id, compares the
 //! ranks' calls before NCCL sees them, and says who failed.

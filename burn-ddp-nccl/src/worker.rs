@@ -18,11 +18,14 @@ pub(crate) const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
 
 const STARTING: &str = "starting NCCL";
 
+/// The buffer, and when the device was seen to have finished with it.
+pub(crate) type Outcome = Result<(Buffer, Instant)>;
+
 pub(crate) struct Call {
     pub collective: Collective,
     pub description: String,
     pub buffer: Buffer,
-    pub reply: Sender<Result<Buffer>>,
+    pub reply: Sender<Outcome>,
 }
 
 /// A call, and the proof to come that every rank has made it and has its data ready.
@@ -123,7 +126,7 @@ impl Worker {
                 let error = Error::InvalidArgument(format!("{}: {problem}", call.description));
                 let _ = call.reply.send(Err(error));
             } else if call.buffer.len == 0 {
-                let _ = call.reply.send(Ok(call.buffer));
+                let _ = call.reply.send(Ok((call.buffer, Instant::now())));
             } else {
                 self.launch(call)?;
             }
@@ -161,7 +164,7 @@ impl Worker {
             }
             self.watch.check()?;
             if let Some((call, _)) = self.running.pop_front() {
-                let _ = call.reply.send(Ok(call.buffer));
+                let _ = call.reply.send(Ok((call.buffer, Instant::now())));
             }
             self.last_progress = Instant::now();
         }

@@ -75,7 +75,7 @@ impl ProcessGroup {
             step: Mutex::default(),
             loaders: Mutex::default(),
             detach_warning: Once::new(),
-            joining: AtomicBool::new(peers.joined_late()),
+            joining: AtomicBool::new(is_whole_job && peers.joined_late()),
             meter: Meter::default(),
             timeline: Timeline::from_env(is_whole_job),
         };

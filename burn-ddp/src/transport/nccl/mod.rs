@@ -6,6 +6,7 @@ pub(super) mod cuda;
 mod tests;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn::prelude::*;
 use burn::tensor::DType;
@@ -138,7 +139,12 @@ impl Pending for NcclPending {
     }
 
     fn wait(self: Box<Self>) -> Result<Tensor<1>> {
-        (self.1)(self.0.wait().map_err(convert)?)
+        Ok(self.wait_timed()?.0)
+    }
+
+    fn wait_timed(self: Box<Self>) -> Result<(Tensor<1>, Instant)> {
+        let (buffer, ended) = self.0.wait_timed().map_err(convert)?;
+        Ok(((self.1)(buffer)?, ended))
     }
 }
 
