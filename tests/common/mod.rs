@@ -4,12 +4,14 @@
 
 mod job;
 pub mod models;
+mod spy;
 mod threads;
 mod values;
 
 use std::time::{Duration, Instant};
 
 pub use job::{Ending, Job, Processes, on_processes};
+pub use spy::{Spy, on_backward};
 pub use threads::{on_threads, on_threads_with};
 pub use values::*;
 
