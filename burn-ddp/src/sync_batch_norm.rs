@@ -52,14 +52,17 @@ impl SyncBatchNorm {
         };
         let x = input.reshape([batch, channels, spatial]).cast(wide);
 
-        let (mean, variance) = self.moments(x.clone())?;
+        let (count, mean, variance) = self.moments(x.clone())?;
+        // When every rank only replays a batch, the statistics stay as they are.
+        let rate: Tensor<1> = count.clamp_max(1.0).reshape([channels]) * self.norm.momentum;
         for (running, value) in [
             (&self.norm.running_mean, &mean),
             (&self.norm.running_var, &variance),
         ] {
             let old = running.value_sync();
-            let new = value.clone().detach().reshape([channels]).cast(old.dtype());
-            running.update((old * (1.0 - self.norm.momentum) + new * self.norm.momentum).detach());
+            let (new, stored_as) = (value.clone().detach().reshape([channels]), old.dtype());
+            let blend = old.cast(wide) * (rate.ones_like() - rate.clone()) + new * rate.clone();
+            running.update(blend.cast(stored_as).detach());
         }
 
         let per_channel = |param: Tensor<1>| param.reshape([1, channels, 1]).cast(wide);
@@ -68,9 +71,9 @@ impl SyncBatchNorm {
         Ok(x.cast(dtype).reshape(shape))
     }
 
-    /// Mean and variance by channel. Ranks exchange their own moments, in one round: sums of
-    /// squares would lose the variance of data that lies far from zero.
-    fn moments(&self, x: Tensor<3>) -> Result<(Tensor<3>, Tensor<3>)> {
+    /// Count, mean and variance by channel. Ranks exchange their own moments, in one round: sums
+    /// of squares would lose the variance of data that lies far from zero.
+    fn moments(&self, x: Tensor<3>) -> Result<(Tensor<3>, Tensor<3>, Tensor<3>)> {
         let [batch, channels, spatial] = x.dims();
         let count = (batch * spatial) as f64;
         let average = |x: Tensor<3>| x.sum_dim(2).sum_dim(0) / count.max(1.0);
@@ -85,9 +88,10 @@ impl SyncBatchNorm {
 
         let [counts, means, variances] = [0, 1, 2].map(|column| table.clone().narrow(2, column, 1));
         let counts = counts.detach();
-        let shares = counts.clone() / counts.sum_dim(0).clamp_min(1.0);
+        let total = counts.clone().sum_dim(0);
+        let shares = counts / total.clone().clamp_min(1.0);
         let mean = (means.clone() * shares.clone()).sum_dim(0);
         let variance = ((variances + (means - mean.clone()).square()) * shares).sum_dim(0);
-        Ok((mean, variance))
+        Ok((total, mean, variance))
     }
 }

@@ -136,6 +136,12 @@ impl Ddp {
             self.copy_from(0, model, inventory, |_| true)?;
         }
         self.mark_synced(model)?;
+        if self.config.sync_buffers && !self.config.broadcast_at_start {
+            // The first step sends these, and not the frozen weights that are equal already.
+            let unequal = replica::differences(&self.group, inventory, |entry| !entry.trainable)?;
+            self.volatile.extend(unequal.into_keys());
+            self.synced.forget(&self.volatile);
+        }
         self.reseed(u64::MAX);
         Ok(())
     }

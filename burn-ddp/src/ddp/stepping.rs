@@ -138,7 +138,7 @@ impl Ddp {
         let mut gradients = body(&step.attach(model));
         if weight == 0.0 {
             self.rewrote_model = true;
-            restore_buffers(model, &inventory);
+            restore_buffers(model, &inventory, |entry| !entry.spans_ranks);
         }
         let has_buffers = inventory.entries.iter().any(|entry| !entry.trainable);
         let after = (source.is_some() && has_buffers)
@@ -162,6 +162,7 @@ impl Ddp {
 
     fn count_step(&mut self, timeline_writer: Option<usize>) -> Result<()> {
         self.statistics = Some(self.group.measure_step(self.steps, timeline_writer)?);
+        lock(&self.reducer).commit_order();
         self.undo = None;
         self.steps += 1;
         Ok(())
@@ -195,10 +196,11 @@ impl Ddp {
         self.synced.forget(&self.volatile);
         let mut reducer = lock(&self.reducer);
         reducer.accumulated = Default::default();
+        reducer.next_order = None;
         if let Some((inventory, hook_state)) = self.undo.take() {
             reducer.hook_state = hook_state;
             self.rewrote_model = true;
-            restore_buffers(model, &inventory);
+            restore_buffers(model, &inventory, |_| true);
         }
     }
 

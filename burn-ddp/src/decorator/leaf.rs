@@ -28,6 +28,12 @@ impl Leaf {
         self.node.references() > self.idle_references
     }
 
+    /// Whether an operation that was recorded before the step has run since, and so may have added
+    /// to this leaf's gradient. A clone that the user dropped looks the same.
+    pub(crate) fn lost_a_holder(&self) -> bool {
+        self.node.references() < self.idle_references
+    }
+
     /// Removes what backward has put on the leaf so far.
     pub(crate) fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
         self.node.take(gradients)

@@ -31,7 +31,10 @@ impl ProcessGroup {
             return Ok(sum);
         }
 
-        let anchor = step.as_ref().map_or(input.clone(), Step::expect_collective);
+        let expected = step.as_ref().map(Step::expect_collective);
+        let (number, anchor) = expected.unwrap_or_else(|| (0, input.clone()));
+        // With the number, ranks that reach two of one shape in different orders get an error.
+        let label = format!("{label}, number {number} of its step");
         let step = step.as_ref().map(Arc::downgrade).unwrap_or_default();
         let group = self.clone();
         Ok(record(sum, (input, anchor), move |node| {
@@ -64,6 +67,12 @@ impl ProcessGroup {
         let before = zeros(start(own));
         let after = zeros(start(rows.len()) - start(own + 1));
         let padded = Tensor::cat(vec![before, take_rows(&tensor, 0, rows[own]), after], 0);
+        // `cat` drops the history of a part with no rows, but this rank's backward must still
+        // come by here when the others' do.
+        let padded = match rows[own] {
+            0 => padded + tensor.clone().sum().mul_scalar(0.0).unsqueeze(),
+            _ => padded,
+        };
         let all = self.all_reduce_with_grad(padded)?;
 
         let part = |rank: usize| take_rows(&all, start(rank), rows[rank]);

@@ -6,6 +6,7 @@ mod differentiable;
 mod messages;
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak};
@@ -32,6 +33,11 @@ pub struct ProcessGroup {
     transport: Arc<dyn Transport>,
     device: Device,
     shared: Arc<Shared>,
+}
+
+thread_local! {
+    /// Lets a collective on one group, such as a sub-group, find the step of another.
+    static STEP_ON_THIS_THREAD: RefCell<Weak<Step>> = const { RefCell::new(Weak::new()) };
 }
 
 struct Shared {
@@ -216,11 +222,13 @@ impl ProcessGroup {
     }
 
     pub(crate) fn current_step(&self) -> Option<Arc<Step>> {
-        lock(&self.shared.step).upgrade()
+        let own = lock(&self.shared.step).upgrade();
+        own.or_else(|| STEP_ON_THIS_THREAD.with_borrow(Weak::upgrade))
     }
 
     pub(crate) fn set_current_step(&self, step: &Arc<Step>) {
         *lock(&self.shared.step) = Arc::downgrade(step);
+        STEP_ON_THIS_THREAD.set(Arc::downgrade(step));
     }
 
     #[cfg(feature = "train")]

@@ -166,6 +166,9 @@ fn finite(tensor: Tensor<1>) -> Tensor<1> {
 /// Gram-Schmidt on the columns. A column with nothing new in it becomes zero.
 fn orthonormal(matrix: Tensor<2>) -> Tensor<2> {
     let norm = |column: &Tensor<2>| column.clone().square().sum_dim(0).sqrt();
+    // Otherwise the squares of large entries overflow, and those of small ones vanish.
+    let largest = matrix.clone().abs().max_dim(0).clamp_min(1e-30);
+    let matrix = matrix / largest;
     let mut columns: Vec<Tensor<2>> = Vec::new();
     for mut column in matrix.iter_dim(1) {
         let noise = norm(&column) * 1e-6;

@@ -29,7 +29,8 @@ pub(super) struct Exchange {
     /// What earlier micro-batches add.
     earlier: WeightedSums,
     /// By entry, whether this rank adds a gradient.
-    used: Vec<u8>,
+    used: Vec<bool>,
+    first_uses: Vec<u32>,
     launched: Vec<Stage>,
     /// The bucket being checked for completeness, and how many of its entries have passed.
     checked: (usize, usize),
@@ -69,7 +70,8 @@ impl Exchange {
             setting: setting.clone(),
             backward,
             earlier: earlier.unwrap_or_default(),
-            used: vec![0; first_uses.len()],
+            used: vec![false; first_uses.len()],
+            first_uses: first_uses.to_vec(),
             launched: Vec::new(),
             checked: (0, 0),
         })
@@ -143,7 +145,7 @@ impl Exchange {
         let mean = self
             .earlier
             .take(entry, |weight| weight / shares.totals[rank]);
-        self.used[entry] = u8::from(mean.is_some());
+        self.used[entry] = mean.is_some();
         mean
     }
 
@@ -207,12 +209,10 @@ impl Exchange {
             self.own_mean(index, take(index));
         }
 
-        // Queued right behind the buckets, whether or not anything is unused.
-        let flags = self
-            .used
-            .iter()
-            .copied()
-            .chain(late.iter().map(|late| u8::from(*late)));
+        // Queued right behind the buckets, whether or not anything is unused. The highest of the
+        // inverted first uses is the earliest.
+        let flags = self.used.iter().chain(late).map(|flag| u32::from(*flag));
+        let flags = flags.chain(self.first_uses.iter().map(|first_use| !first_use));
         let peers = setting
             .group
             .host()
@@ -220,7 +220,9 @@ impl Exchange {
         let flags = peers.start_all_reduce(flags.collect(), ReduceOp::Max);
         let buckets = self.settle(reducer)?;
         let flags = flags.wait()?;
-        let (used, late) = flags.split_at(entries.len());
+        let (used, rest) = flags.split_at(entries.len());
+        let (late, first_uses) = rest.split_at(entries.len());
+        reducer.learn_order(first_uses.iter().map(|inverted| !inverted));
 
         let mut gradients = vec![None; entries.len()];
         for (bucket, flat) in self.plan.buckets.iter().zip(buckets) {

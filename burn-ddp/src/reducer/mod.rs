@@ -24,6 +24,8 @@ use crate::{CommHook, HookState};
 pub(crate) struct Reducer {
     pub(crate) bucket_bytes: Option<usize>,
     pub(crate) order: Option<LaunchOrder>,
+    /// Takes over once the step under way has succeeded.
+    pub(crate) next_order: Option<LaunchOrder>,
     pub(crate) hook: Option<Box<dyn CommHook>>,
     pub(crate) hook_state: HookState,
     pub(crate) accumulated: Accumulated,

@@ -20,6 +20,9 @@ pub(crate) struct LaunchOrder {
     /// The [`Inventory::layout`] that this holds for.
     layout: u64,
     entries: Vec<usize>,
+    /// By entry, the number of uses before its first.
+    #[serde(default)]
+    first_uses: Vec<u32>,
 }
 
 #[derive(Debug)]
@@ -55,7 +58,11 @@ impl Reducer {
                 let leaves = inventory.leaves().filter(|(_, entry)| entry.len() > 0);
                 let entries = launch_order(leaves.map(|(index, _)| index).collect(), &earliest);
                 self.plan = None;
-                stale.insert(LaunchOrder { layout, entries })
+                stale.insert(LaunchOrder {
+                    layout,
+                    entries,
+                    first_uses: earliest,
+                })
             }
         };
         let bucket_bytes = self.bucket_bytes.unwrap_or_else(|| {
@@ -68,6 +75,34 @@ impl Reducer {
             .plan
             .get_or_insert_with(|| Arc::new(Plan::new(inventory, order, bucket_bytes)));
         Ok(plan.clone())
+    }
+
+    /// Plans anew for the next step if `first_uses`, which are equal on all ranks, place an entry
+    /// that had no place so far. Its bucket would otherwise always launch last.
+    pub(super) fn learn_order(&mut self, first_uses: impl Iterator<Item = u32> + Clone) {
+        let Some(order) = self.next_order.as_ref().or(self.order.as_ref()) else {
+            return;
+        };
+        let pairs = order.first_uses.iter().copied().zip(first_uses);
+        if pairs
+            .clone()
+            .any(|(old, new)| old == NEVER_USED && new != NEVER_USED)
+        {
+            let latest = |(old, new)| if new == NEVER_USED { old } else { new };
+            let first_uses: Vec<u32> = pairs.map(latest).collect();
+            self.next_order = Some(LaunchOrder {
+                layout: order.layout,
+                entries: launch_order(order.entries.clone(), &first_uses),
+                first_uses,
+            });
+        }
+    }
+
+    /// Ends a step that has succeeded.
+    pub(crate) fn commit_order(&mut self) {
+        if let Some(order) = self.next_order.take() {
+            self.adopt_order(Some(order));
+        }
     }
 
     /// Takes over the order that another rank, or an earlier run, planned from.

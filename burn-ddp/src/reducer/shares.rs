@@ -20,6 +20,11 @@ impl Shares {
         }
     }
 
+    /// The [`factor`](Self::factor) of the last micro-batches of `ranks` together.
+    pub(super) fn factor_of_lasts(&self, ranks: &[usize]) -> f64 {
+        self.factor(ranks.iter().map(|&rank| self.lasts[rank]).sum())
+    }
+
     /// The lowest rank that had data, whose buffers all ranks take.
     pub(crate) fn source(&self) -> usize {
         self.totals

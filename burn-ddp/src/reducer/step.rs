@@ -138,10 +138,7 @@ impl Step {
             return base;
         };
         let mut state = lock(&self.state);
-        let device = self.root.device();
-        let (level, rung) = lock(&self.reducer)
-            .ladder(&device)
-            .rung(state.uses.count(), &device);
+        let (level, rung) = self.next_rung(&state);
         state.uses.add(entry, level);
         drop(state);
 
@@ -153,6 +150,13 @@ impl Step {
                 None => warn("a gradient is lost: call `backward()` in the step that ran forward"),
             }
         })
+    }
+
+    fn next_rung(&self, state: &State) -> (usize, Tensor<1>) {
+        let device = self.root.device();
+        lock(&self.reducer)
+            .ladder(&device)
+            .rung(state.uses.count(), &device)
     }
 
     /// A node at depth 1, which runs after every tap. The last of them ends the backward. Each tap
@@ -191,10 +195,15 @@ impl Step {
         });
     }
 
-    /// Notes a collective in the coming backward, and returns the anchor for its node.
-    pub(crate) fn expect_collective(self: &Arc<Self>) -> Tensor<1> {
-        lock(&self.state).collectives_ahead += 1;
-        self.anchor()
+    /// Notes a collective in the coming backward, and returns its number and a parent for its
+    /// node. That lifts it like a tap, so that ranks whose graphs differ keep one order.
+    pub(crate) fn expect_collective(self: &Arc<Self>) -> (usize, Tensor<1>) {
+        let mut state = lock(&self.state);
+        state.collectives_ahead += 1;
+        let (_, rung) = self.next_rung(&state);
+        let number = state.uses.add_collective();
+        drop(state);
+        (number, record(rung.clone(), (self.anchor(), rung), |_| ()))
     }
 
     /// Runs a `collective` inside backward, after the buckets that are full on *every* rank. That
@@ -284,7 +293,12 @@ impl Step {
         if let Some(since) = state.backward_since.take() {
             meter.note(Activity::Backward, since..Instant::now());
         }
-        let bypassed = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::is_bypassed);
+        // A graph from before the step may have added to any leaf, and may still do so.
+        let met_older_graph = state.leaves.iter().flatten().any(Leaf::lost_a_holder);
+        let bypassed = |leaf: &Option<Leaf>| {
+            leaf.as_ref()
+                .is_some_and(|leaf| met_older_graph || leaf.is_bypassed())
+        };
         let late: Vec<bool> = state.leaves.iter().map(bypassed).collect();
         let averaged = self.attempt(state, |state| match &self.setting {
             Some(setting) => meter.waiting(|| self.average(setting, state, gradients, &late)),
@@ -327,8 +341,7 @@ impl Step {
         state.ran = turn.wait()??.ranks_with(Intent::Backward).collect();
 
         // The repair will weigh a late entry as the last micro-batches', exchanged part and all.
-        let shares = &setting.shares;
-        let weighed = shares.factor(state.ran.iter().map(|&rank| shares.lasts[rank]).sum());
+        let weighed = setting.shares.factor_of_lasts(&state.ran);
         for (gradient, _) in averaged
             .gradients
             .iter_mut()

@@ -50,6 +50,7 @@ impl Reparameterizer for Tapped {
 /// every use; backward comes down through the levels.
 pub(super) struct Uses {
     count: usize,
+    collectives: usize,
     first: Vec<u32>,
     /// By entry, the levels of its taps that have not run, lowest first.
     waiting: Vec<Vec<usize>>,
@@ -59,6 +60,7 @@ impl Uses {
     pub(super) fn new(entries: usize) -> Self {
         Self {
             count: 0,
+            collectives: 0,
             first: vec![NEVER_USED; entries],
             waiting: vec![Vec::new(); entries],
         }
@@ -77,6 +79,13 @@ impl Uses {
         self.first[entry] = self.first[entry].min(self.count as u32);
         self.waiting[entry].push(level);
         self.count += 1;
+    }
+
+    /// Gives a level to a differentiable collective, and returns its number, from 1.
+    pub(super) fn add_collective(&mut self) -> usize {
+        self.count += 1;
+        self.collectives += 1;
+        self.collectives
     }
 
     pub(super) fn remove(&mut self, entry: usize, level: usize) {

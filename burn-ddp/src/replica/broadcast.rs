@@ -61,13 +61,18 @@ pub(crate) fn broadcast<M: Module>(
     Ok(())
 }
 
-/// Puts back the float buffers that `module` had when `inventory` was taken. Nothing else can
-/// change behind a shared reference.
-pub(crate) fn restore_buffers<M: Module>(module: &mut M, inventory: &Inventory) {
+/// Puts back the `selected` float buffers that `module` had when `inventory` was taken. Nothing
+/// else can change behind a shared reference.
+pub(crate) fn restore_buffers<M: Module>(
+    module: &mut M,
+    inventory: &Inventory,
+    selected: impl Fn(&Entry) -> bool,
+) {
     // A pending batch-norm update would otherwise overwrite what is restored.
     drop(module.valid());
-    let earlier =
-        |entry: &Entry| (!entry.trainable && entry.dtype.is_float()).then_some(Value::Listed);
+    let earlier = |entry: &Entry| {
+        (!entry.trainable && entry.dtype.is_float() && selected(entry)).then_some(Value::Listed)
+    };
     write(
         module,
         inventory,

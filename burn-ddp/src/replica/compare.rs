@@ -1,5 +1,7 @@
 //! Finds where two replicas differ.
 
+use std::collections::BTreeMap;
+
 use burn::prelude::*;
 
 use super::{Entry, Inventory};
@@ -48,28 +50,33 @@ pub(crate) fn check_values(
     step: u64,
     selected: impl Fn(&Entry) -> bool,
 ) -> Result<()> {
-    let entries: Vec<&Entry> = inventory
-        .entries
-        .iter()
-        .filter(|entry| selected(entry))
-        .collect();
-    let own = entries
-        .iter()
-        .map(|entry| hash_values(entry))
-        .collect::<Result<Vec<_>>>()?;
-    let all = group.host().labelled("replica check").all_gather(&own)?;
-    for (index, entry) in entries.iter().enumerate() {
-        let hashes: Vec<u64> = all.iter().skip(index).step_by(own.len()).copied().collect();
-        if let Some((rank, reference)) = odd_one_out(&hashes) {
-            return Err(Error::Drift {
-                path: entry.path.clone(),
-                rank,
-                reference,
-                step,
-            });
-        }
+    match differences(group, inventory, selected)?.pop_first() {
+        Some((index, (rank, reference))) => Err(Error::Drift {
+            path: inventory.entries[index].path.clone(),
+            rank,
+            reference,
+            step,
+        }),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+/// The `selected` entries whose bits differ between ranks, each with its [`odd_one_out`].
+pub(crate) fn differences(
+    group: &ProcessGroup,
+    inventory: &Inventory,
+    selected: impl Fn(&Entry) -> bool,
+) -> Result<BTreeMap<usize, (usize, usize)>> {
+    let entries = inventory.entries.iter().enumerate();
+    let entries = entries.filter(|(_, entry)| selected(entry));
+    let own = entries.clone().map(|(_, entry)| hash_values(entry));
+    let own = own.collect::<Result<Vec<_>>>()?;
+    let all = group.host().labelled("replica check").all_gather(&own)?;
+    let difference = |(place, (index, _))| {
+        let hashes: Vec<u64> = all.iter().skip(place).step_by(own.len()).copied().collect();
+        Some((index, odd_one_out(&hashes)?))
+    };
+    Ok(entries.enumerate().filter_map(difference).collect())
 }
 
 /// The first index that differs from the most common value, and the first that holds it.

@@ -35,6 +35,8 @@ pub(crate) struct Entry {
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
     pub(crate) trainable: bool,
+    /// Whether it belongs to a `SyncBatchNorm`, whose statistics cover all ranks' batches.
+    pub(crate) spans_ranks: bool,
     /// The tensor's node on the autodiff tape.
     pub(crate) node: Option<u64>,
     /// The earlier entry that this trainable one shares its leaf with.
@@ -194,6 +196,7 @@ impl Collector {
             shape: tensor.shape(),
             dtype: tensor.dtype(),
             trainable: false,
+            spans_ranks: self.sync_batch_norm_depth > 0,
             node: None,
             tied_to: None,
             tensor: Box::new(tensor),

@@ -8,5 +8,5 @@ mod inventory;
 pub(crate) use broadcast::{broadcast, restore_buffers};
 pub(crate) use buffers::{Changes, Versions};
 pub use compare::digest;
-pub(crate) use compare::{check_values, compare};
+pub(crate) use compare::{check_values, compare, differences};
 pub(crate) use inventory::{Entry, Inventory};

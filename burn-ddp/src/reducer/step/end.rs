@@ -5,11 +5,12 @@ use std::sync::Arc;
 use burn::optim::GradientsParams;
 
 use super::{State, Step};
+use crate::decorator::Leaf;
 use crate::reducer::exchange::{Exchange, Setting};
 use crate::reducer::repair::repair;
 use crate::reducer::turn::{Intent, Turn};
 use crate::replica::Changes;
-use crate::support::lock;
+use crate::support::{lock, warn};
 use crate::{Error, ReduceOp, Result};
 
 impl Step {
@@ -32,10 +33,33 @@ impl Step {
             .filter(|(index, _)| state.given[*index])
             .map(|(_, entry)| entry.id)
             .collect();
+        // Only then is an exchanged gradient already on the scale that the repair expects.
+        let is_whole_step = self
+            .setting
+            .as_ref()
+            .is_some_and(|setting| setting.shares.factor_of_lasts(&state.ran) == 1.0);
+        let mut suspect = None;
         for (index, entry) in self.inventory.leaves() {
-            // A backward that met no tap at all passed unseen.
-            state.late[index] |=
-                !given.contains(&entry.id) && entry.tensor.has_gradient(gradients, entry.id);
+            if !given.contains(&entry.id) {
+                // A backward that met no tap at all passed unseen.
+                state.late[index] |= entry.tensor.has_gradient(gradients, entry.id);
+            } else if !state.late[index]
+                && state.leaves[index]
+                    .as_ref()
+                    .is_some_and(Leaf::lost_a_holder)
+            {
+                // The first operation of a graph from before the step can run after the anchors.
+                state.late[index] = is_whole_step;
+                suspect = Some(entry);
+            }
+        }
+        if let Some(entry) = suspect.filter(|_| !is_whole_step) {
+            warn(&format!(
+                "rank {}: `{}` seems to be used by an operation from before the step, whose \
+                 gradient is then not averaged: run all of forward inside the step",
+                self.group.rank(),
+                entry.path
+            ));
         }
         match &self.setting {
             Some(setting) => self
