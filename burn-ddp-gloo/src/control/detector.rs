@@ -74,6 +74,13 @@ impl Detector {
             .is_some_and(|&until| self.now < until)
     }
 
+    /// Whether any rank is out of touch, or was a moment ago.
+    pub fn is_uneasy(&self) -> bool {
+        self.watched()
+            .any(|rank| self.quiet_for(rank) > self.timeout / 2)
+            || self.doubted.keys().any(|&rank| self.doubts(rank))
+    }
+
     pub fn silent(&self) -> Vec<usize> {
         let is_silent = |&rank: &usize| self.quiet_for(rank) > self.timeout;
         self.watched().filter(is_silent).collect()

@@ -171,6 +171,12 @@ impl Membership {
         (0..self.view.members.len()).filter(|rank| !self.status.gone.contains_key(rank))
     }
 
+    /// Whether one of the two has been watching the other all along.
+    fn is_neighbour(&self, rank: usize) -> bool {
+        let (apart, size) = (self.rank.abs_diff(rank), self.view.members.len());
+        apart.is_power_of_two() || (size - apart).is_power_of_two()
+    }
+
     fn choose_watched(&mut self) {
         let size = self.view.members.len();
         let mut ranks: Vec<usize> = distances(size).map(|d| (self.rank + d) % size).collect();
@@ -244,8 +250,14 @@ impl Membership {
         // When a partition heals, each side must keep its own rather than believe the other.
         let is_new = |rank| !self.status.gone.contains_key(rank);
         let accuses = |(rank, &fate)| fate == Fate::Silent && is_new(rank);
-        if self.detector.doubts(sender) && theirs.gone.iter().any(accuses) {
-            return self.lose(sender, Fate::Silent);
+        if theirs.gone.iter().any(accuses) {
+            if self.detector.doubts(sender) {
+                return self.lose(sender, Fate::Silent);
+            }
+            // It is not known which side this one was on. It will say it again.
+            if !self.is_neighbour(sender) && self.detector.is_uneasy() {
+                return;
+            }
         }
         if let Some(failure) = theirs.failure {
             self.fail(failure);
