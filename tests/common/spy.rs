@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+use burn::backend::Cube;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
@@ -128,7 +130,11 @@ impl fmt::Debug for Action {
     }
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(
+    Flex,
+    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Autodiff,
+)]
 trait Tripwire: Backend {
     fn tripwire(tensor: FloatTensor<Self>, action: Action) -> FloatTensor<Self> {
         drop(action);
@@ -137,6 +143,8 @@ trait Tripwire: Backend {
 }
 
 impl Tripwire for Flex {}
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+impl Tripwire for Cube {}
 
 impl<B: Backend, C: CheckpointStrategy> Tripwire for Autodiff<B, C> {
     fn tripwire(tensor: FloatTensor<Self>, action: Action) -> FloatTensor<Self> {

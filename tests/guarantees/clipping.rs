@@ -73,6 +73,26 @@ fn clipping_sees_the_average() {
 }
 
 #[test]
+fn a_parameter_gives_its_averaged_gradient_where_its_val_does_not() {
+    at_each_size(|group| {
+        let knob = Knob::from_tensor(Tensor::ones([1, 1], &group.device().autodiff()));
+        let (mut ddp, mut knob) = Ddp::new(&group, knob, DdpConfig::new()).unwrap();
+        let body = |knob: &Knob| {
+            let grads = (knob.val() * [1.0, 5.0, 3.0][group.rank()])
+                .sum()
+                .backward();
+            assert!((numbers(knob.grad(&grads).unwrap())[0] - 3.0).abs() < 1e-6);
+            assert!(
+                knob.val().grad(&grads).is_none(),
+                "the manual names this limit"
+            );
+            GradientsParams::from_grads(grads, knob)
+        };
+        ddp.step(&mut knob, body).unwrap();
+    });
+}
+
+#[test]
 fn clipping_by_global_norm_equals_one_process_also_with_accumulation() {
     let case = Case::new(
         |seed, device| layers(3, seed, device),

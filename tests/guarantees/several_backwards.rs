@@ -6,7 +6,8 @@ use burn_ddp::{Batch, Ddp, DdpConfig};
 
 use crate::at_each_size;
 use crate::case::{Case, RATE, TOLERANCE, batch, items, union};
-use crate::common::{assert_close, device, gradients, weights};
+use crate::common::{Spy, assert_close, device, gradients, weights};
+use crate::hooks::record_buckets;
 use crate::layers::{Layers, backward, inputs, layers, straight, through, wrapped};
 
 fn added(model: &Layers, parts: [GradientsParams; 2]) -> GradientsParams {
@@ -124,6 +125,25 @@ fn a_gan_equals_one_process() {
         maker_ddp.check_replicas(&mut maker).unwrap();
         critic_ddp.check_replicas(&mut critic).unwrap();
         assert_close(&weights(&(maker, critic)), &weights(&plain), TOLERANCE);
+    });
+}
+
+#[test]
+fn another_models_forward_does_not_make_a_step_send_its_gradients_twice() {
+    at_each_size(|group| {
+        let (group, spy) = Spy::on(group);
+        let (mut maker_ddp, mut maker) = wrapped(&group, 3);
+        let (mut critic_ddp, mut critic) = wrapped(&group, 2);
+        let hooked = [&mut maker_ddp, &mut critic_ddp].map(record_buckets);
+        // With no optimizer, the leaves stay, and so does whatever the last step left on them.
+        for _ in 0..3 {
+            let body = |critic: &Layers| critic_loss(critic, &maker, &[1]);
+            critic_ddp.step(&mut critic, body).unwrap();
+            let body = |maker: &Layers| maker_loss(maker, &critic, &[1]);
+            maker_ddp.step(&mut maker, body).unwrap();
+        }
+        let buckets = hooked.iter().flat_map(|buckets| buckets.try_iter());
+        assert_eq!(spy.launched(), buckets.count());
     });
 }
 

@@ -55,6 +55,16 @@ fn gradients_and_statistics_equal_one_process() {
 }
 
 #[test]
+fn also_with_gradient_checkpointing() {
+    let build = |seed, group: &ProcessGroup, device: &Device| {
+        model(seed, group, &device.clone().gradient_checkpointing())
+    };
+    let mut case = Case::on_group(build, body);
+    (case.tolerance, case.steps) = (TOLERANCE, 2);
+    case.check();
+}
+
+#[test]
 fn a_rank_that_replays_a_batch_adds_nothing() {
     let case = case().with_batches(|step, rank| match rank == step % 2 || step == 2 {
         true => vec![Batch::new(vec![998, 999], 0.0)],

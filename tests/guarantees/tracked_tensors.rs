@@ -42,8 +42,10 @@ fn one_given_to_a_collective_is_detached_with_a_single_warning() {
 fn one_returned_by_a_hook_is_detached_with_a_single_warning() {
     warns(1, |group| {
         let (mut ddp, mut model) = wrapped(&group, 3);
-        ddp.set_hook(Hook(|bucket: GradBucket| {
-            Reduction::Sum(bucket.into_tensor().autodiff().require_grad() * 1.0)
+        let weight = model[0].weight.clone();
+        ddp.set_hook(Hook(move |bucket: GradBucket| {
+            let tracked_zero = weight.val().sum() * 0.0;
+            Reduction::Sum(bucket.into_tensor().autodiff() + tracked_zero)
         }));
         let plain = layers(3, 0, &device());
         for step in 0..2 {
