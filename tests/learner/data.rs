@@ -1,14 +1,16 @@
 //! Sharding, uneven data and accumulation.
 
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use burn::data::dataloader::DataLoaderBuilder;
 use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
 use burn::optim::{GradientsAccumulator, SgdConfig};
 use burn::train::Learner;
-use burn_ddp::{SampledLoader, Sharding};
+use burn_ddp::{GroupConfig, SampledLoader, Sharding};
 
 use crate::common::models::{Classifier, ExampleBatcher, Examples, Kind, dataset, loader};
-use crate::common::{Values, assert_close, noise, unanimous, weights};
+use crate::common::{Values, assert_close, noise, on_threads_with, unanimous, weights};
 use crate::models::{Noisy, Spy};
 use crate::{TOLERANCE, across, in_folder, logged, mlp, sgd, trained, training};
 
@@ -167,7 +169,7 @@ fn batch_norm_learns_from_a_burn_loader_on_data_sorted_by_class() {
     let (_, folder) = in_folder(2, |group, folder| {
         let mut sorted = Vec::from_iter(0..400);
         sorted.sort_by_key(|&item| noise(item as u64, 1)[0] > 0.0);
-        let train = burn::data::dataloader::DataLoaderBuilder::new(ExampleBatcher)
+        let train = DataLoaderBuilder::new(ExampleBatcher)
             .batch_size(20)
             .shuffle(1);
         let training =
@@ -219,4 +221,63 @@ fn samplers_that_differ_are_an_error_on_every_rank() {
             .all(|error| error.contains("training loaders differ")),
         "{errors:?}"
     );
+}
+
+#[test]
+fn interleaving_a_shuffled_loader_uses_every_item_once_in_each_epoch() {
+    let (batches, _) = in_folder(2, |group, folder| {
+        let train = DataLoaderBuilder::new(ExampleBatcher)
+            .batch_size(2)
+            .shuffle(5)
+            .build(dataset(0..10));
+        let training = across(
+            group,
+            folder,
+            training(folder, train, loader(0..4, 2)).num_epochs(3),
+        );
+        trained(
+            training
+                .with_sharding(Sharding::Interleaved)
+                .launch(sgd(Spy::new())),
+        )
+        .batches()
+    });
+    for (first, second) in batches[0].chunks(3).zip(batches[1].chunks(3)) {
+        // Of five batches the second rank has two, and then replays one.
+        let mut items = [first, &second[..2]].concat().concat();
+        items.sort();
+        assert_eq!(items, Vec::from_iter(0..10));
+    }
+}
+
+#[test]
+fn shards_stay_whole_when_the_only_one_of_another_length_is_lost() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let path = folder.path().to_owned();
+    let recovering = |config: GroupConfig| config.with_min_ranks(2);
+    let batches = on_threads_with(3, recovering, move |group| {
+        let rank = group.rank();
+        let train = loader(10 * rank..10 * rank + [4, 4, 3][rank], 2);
+        let training = across(
+            &group,
+            &path,
+            training(&path, train, loader(0..4, 2)).num_epochs(2),
+        );
+        let training = training.with_batch_weight(move |_| {
+            assert_ne!(rank, 2, "this rank is meant to fail");
+            1.0
+        });
+        let launch = AssertUnwindSafe(|| trained(training.launch(sgd(Spy::new()))).batches());
+        catch_unwind(launch).ok()
+    });
+    let twice = |own: usize| {
+        Some(
+            [[own, own + 1], [own + 2, own + 3]]
+                .repeat(2)
+                .into_iter()
+                .map(Vec::from)
+                .collect(),
+        )
+    };
+    assert_eq!(batches, [twice(0), twice(10), None]);
 }

@@ -1,5 +1,6 @@
 //! Checkpoints. These tests use processes, because dropout draws from the process's random stream.
 
+use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -210,4 +211,29 @@ fn a_missing_checkpoint_is_an_error_that_names_the_file() {
         errors.iter().all(|error| error.contains("model-7.bpk")),
         "{errors:?}"
     );
+}
+
+#[test]
+fn the_best_epoch_is_kept_after_resuming_from_plain_burn() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().to_owned();
+    let climbing = |folder: &Path| {
+        training(folder, loader(0..4, 2), loader(0..4, 2)).with_default_checkpointers()
+    };
+    // A negative rate makes each epoch worse than the last.
+    let learner = || Learner::new(mlp(), SgdConfig::new().init(), -0.01);
+    trained(climbing(&path).launch(learner()));
+    fs::remove_dir_all(path.join("valid")).unwrap();
+    crate::common::on_threads(2, move |group| {
+        trained(
+            across(&group, &path, climbing(&path).checkpoint(1).num_epochs(5)).launch(learner()),
+        );
+    });
+    let kept = [2, 3, 4, 5].map(|epoch| {
+        folder
+            .path()
+            .join(format!("checkpoint/model-{epoch}.bpk"))
+            .exists()
+    });
+    assert_eq!(kept, [true, false, true, true]);
 }

@@ -34,7 +34,11 @@ pub enum Sharding {
 }
 
 pub(super) struct Feed<O> {
+    /// The user's own, from which the spare is cut: slicing `whole` would change its shuffle.
+    source: Arc<dyn DataLoader<O>>,
     whole: Arc<dyn DataLoader<O>>,
+    /// How often `whole` was gone through. Each pass advances its shuffle.
+    passes: usize,
     sampled: Option<Arc<Sampled<O>>>,
     device: Device,
     /// For a rank and a world size. It is kept, because a new slice may repeat the last shuffle.
@@ -57,7 +61,9 @@ impl<O: Send + 'static> Feed<O> {
         device: Device,
     ) -> Self {
         Self {
+            source: loader.clone(),
             whole: loader.to_device(&device),
+            passes: 0,
             sampled: Sampled::recognize(group, loader),
             device,
             slice: None,
@@ -71,6 +77,16 @@ impl<O: Send + 'static> Feed<O> {
 
     pub(super) fn sampler(&self) -> Option<Sampler> {
         self.sampled.as_ref().map(|sampled| sampled.sampler())
+    }
+
+    pub(super) fn passes(&self) -> usize {
+        self.passes
+    }
+
+    /// Brings the shuffle to where it is on a rank that has made `passes`.
+    pub(super) fn catch_up(&mut self, passes: usize) {
+        (self.passes..passes).for_each(|_| drop(self.whole.iter()));
+        self.passes = self.passes.max(passes);
     }
 
     /// Only our sampler knows which items lie before `position`. Other loaders skip about as many.
@@ -91,10 +107,13 @@ impl<O: Send + 'static> Feed<O> {
                 shard(self.whole.clone(), position.item / ranks)
             }
             (Some(sampled), _) => shard(sampled.share(group, position, &self.device), 0),
-            (None, _) if ranks == 1 || sharding == Sharding::Interleaved => Shard {
-                turn: place,
-                ..shard(self.whole.clone(), position.item)
-            },
+            (None, _) if ranks == 1 || sharding == Sharding::Interleaved => {
+                self.passes += 1;
+                Shard {
+                    turn: place,
+                    ..shard(self.whole.clone(), position.item)
+                }
+            }
             (None, _) => {
                 self.slice.take_if(|(made_for, _)| *made_for != place);
                 let part = even_part(self.len(), rank, ranks);
@@ -121,7 +140,7 @@ impl<O: Send + 'static> Feed<O> {
             return None;
         }
         self.spare
-            .get_or_insert_with(|| self.whole.slice(0, items))
+            .get_or_insert_with(|| self.source.slice(0, items).to_device(&self.device))
             .iter()
             .next()?
             .ok()

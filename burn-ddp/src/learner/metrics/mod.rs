@@ -224,14 +224,25 @@ impl MetricLogger for Recorder {
     ) -> Result<Vec<NumericEntry>, String> {
         let state = &mut *lock(&self.0);
         state.was_read = true;
-        let value = state
-            .history
-            .get(&key(split, epoch))
-            .and_then(|values| values.get(name));
-        Ok(value
-            .map(|value| NumericEntry::Final(*value))
-            .into_iter()
-            .collect())
+        let value = |key: &String| state.history.get(key)?.get(name).copied();
+        if let Some(value) = value(&key(split, epoch)) {
+            return Ok(vec![NumericEntry::Final(value)]);
+        }
+        let is_gap = state.history.keys().any(|other| {
+            let later = other
+                .strip_prefix(&format!("{split} "))
+                .and_then(|other| other.parse().ok());
+            later > Some(epoch) && value(other).is_some()
+        });
+        if !is_gap {
+            return Ok(Vec::new());
+        }
+        // Plain Burn's checkpoints bring no history, and Burn's search for the best epoch ends at
+        // the first gap. Its log files may have the value, and NaN is never the best.
+        let files = state.loggers.last_mut();
+        let logged = files.and_then(|files| files.read_numeric(name, epoch, split).ok());
+        let logged = logged.filter(|entries| !entries.is_empty());
+        Ok(logged.unwrap_or_else(|| vec![NumericEntry::Final(f64::NAN)]))
     }
 
     fn log_metric_definition(&mut self, definition: MetricDefinition) {

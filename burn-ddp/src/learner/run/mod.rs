@@ -3,6 +3,7 @@
 //! All progress is in the position and the metric history. So after a failure the ranks adopt
 //! those of the most advanced, and take up the same loop again.
 
+mod division;
 mod roll_call;
 mod splits;
 mod state;
@@ -16,10 +17,11 @@ use burn::train::{
 };
 
 use super::feed::Feed;
-use super::{Outputs, Settings, Sharding};
+use super::{Outputs, Settings};
 use crate::replica::{Inventory, Versions};
 use crate::support::warn;
-use crate::{Ddp, Error, Position, ProcessGroup, Result};
+use crate::{Ddp, Position, ProcessGroup, Result};
+use division::{Division, Sharded};
 
 struct Run<'a, M: LearnerModel> {
     group: ProcessGroup,
@@ -30,6 +32,7 @@ struct Run<'a, M: LearnerModel> {
     ddp: Ddp,
     train: Feed<<M as TrainStep>::Input>,
     valid: Feed<<M as InferenceStep>::Input>,
+    sharded: Sharded,
     position: Position,
     /// The split that Burn's metrics are in, and its epoch.
     open_split: Option<(Split, usize)>,
@@ -40,14 +43,6 @@ struct Run<'a, M: LearnerModel> {
     stopped_early: bool,
     /// The last epoch that this rank has loaded, or offered to Burn's checkpointer.
     checkpointed: usize,
-}
-
-/// How the ranks of this generation share the data.
-#[derive(Clone, Copy)]
-struct Division {
-    sharding: Sharding,
-    train_items: usize,
-    valid_is_sharded: bool,
 }
 
 /// Whether training goes on, as all ranks have agreed.
@@ -90,6 +85,7 @@ pub(super) fn train<M: LearnerModel>(
         burn,
         learner,
         ddp,
+        sharded: Sharded::default(),
         position: Position::default(),
         open_split: None,
         iteration: 0,
@@ -159,41 +155,6 @@ impl<M: LearnerModel> Run<'_, M> {
                 .take_if(|_| self.outputs.lead.is_ours()),
         );
         self.ddp.finish()
-    }
-
-    fn divide_data(&self) -> Result<Division> {
-        let own = (self.train.sampler(), self.train.len(), self.valid.len());
-        let all = self.group.gather("data sets", &own)?;
-        let sharding = match self.settings.sharding {
-            Sharding::Auto if own.0.is_none() && all.iter().any(|other| other.1 != own.1) => {
-                Sharding::AlreadySharded
-            }
-            Sharding::Auto if Inventory::of(&self.learner.model())?.has_local_batch_norm => {
-                Sharding::Interleaved
-            }
-            Sharding::Auto => Sharding::Slices,
-            chosen => chosen,
-        };
-        let is_sharded = sharding == Sharding::AlreadySharded;
-        let odd = all
-            .iter()
-            .position(|other| (other.0, other.1) != (all[0].0, all[0].1));
-        if let Some(rank) = odd.filter(|_| !is_sharded) {
-            return Err(Error::Mismatch(format!(
-                "the ranks' training loaders differ: rank 0 has {} items and sampler {:?}, and rank \
-                 {rank} has {} and {:?}; give all the whole data set, or use `Sharding::AlreadySharded`",
-                all[0].1, all[0].0, all[rank].1, all[rank].0
-            )));
-        }
-        Ok(Division {
-            sharding,
-            train_items: if is_sharded {
-                all.iter().map(|rank| rank.1).sum()
-            } else {
-                own.1
-            },
-            valid_is_sharded: is_sharded || all.iter().any(|other| other.2 != own.2),
-        })
     }
 
     fn end_epoch(&mut self) -> Result<()> {
