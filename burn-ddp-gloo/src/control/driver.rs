@@ -10,11 +10,12 @@ use std::{
 };
 
 use super::{
-    Command, Node, Report, View,
+    Command, MemberId, Node, Report, View,
+    clock::Clock,
     lobby::Lobby,
     membership::{BEATS, Input, Membership},
     message::Packet,
-    peers::Peers,
+    peers::{Ending, Peers},
     report::MAX_LANES,
 };
 use crate::{
@@ -52,7 +53,8 @@ impl ControlThread {
             membership,
             peers: Peers::default(),
             lobby: Lobby::default(),
-            started: Instant::now(),
+            clock: Clock::start(),
+            has_linked: false,
         };
         let thread = Some(spawn("ddp-control", move || driver.run())?);
         Ok(Self { node, thread })
@@ -75,7 +77,9 @@ struct Driver {
     membership: Membership,
     peers: Peers,
     lobby: Lobby,
-    started: Instant,
+    clock: Clock,
+    /// Whether this process has ever reached all the members that it watches.
+    has_linked: bool,
 }
 
 impl Driver {
@@ -98,7 +102,7 @@ impl Driver {
     }
 
     fn handle(&mut self, input: Input) {
-        self.membership.handle(self.started.elapsed(), input);
+        self.membership.handle(self.clock.now(), input);
     }
 
     fn on_command(&mut self, command: Command) {
@@ -143,10 +147,26 @@ impl Driver {
             }
             Event::Closed(line, trouble) => {
                 self.lobby.closed(line);
-                if let Some(id) = self.peers.closed(line, &trouble) {
-                    self.handle(Input::Closed(id));
+                if let Some((id, ending)) = self.peers.closed(line, &trouble) {
+                    self.on_ending(id, ending);
                 }
             }
+        }
+    }
+
+    /// Between hosts, the network can fake a death, and both sides would then go on alone.
+    fn on_ending(&mut self, id: MemberId, ending: Ending) {
+        let Membership { view, rank, .. } = &self.membership;
+        let here = view.members[*rank].host_key;
+        let is_far = view
+            .members
+            .iter()
+            .any(|m| m.id == id && m.host_key != here);
+        match ending {
+            Ending::Reset if is_far => self.handle(Input::Reset(id)),
+            // The address may never have led there, as behind a tunnel.
+            Ending::Refused if is_far && !self.has_linked => {}
+            _ => self.handle(Input::Closed(id)),
         }
     }
 
@@ -207,6 +227,7 @@ impl Driver {
         self.lobby.dispatch(group, &mut self.board);
         let watched: Vec<_> = group.watched().collect();
         let is_linked = self.peers.maintain(&watched, &mut self.board);
+        self.has_linked |= is_linked;
 
         let mut state = self.node.state();
         let generation = group.view.generation;

@@ -71,6 +71,7 @@ pub(crate) struct Proposal {
 pub(crate) enum Failure {
     Lost { rank: usize, fate: Fate },
     Unreachable { rank: usize, from: usize },
+    Reset { rank: usize },
     Regrouped { rank: usize },
     Aborted { rank: usize, reason: String },
     Mismatch(String),
@@ -96,7 +97,9 @@ impl Status {
     /// Whether everything in it makes sense in a generation of `size` ranks.
     pub fn is_valid(&self, size: usize) -> bool {
         let failure = self.failure.iter().all(|failure| match failure {
-            Failure::Lost { rank, .. } | Failure::Regrouped { rank } => *rank < size,
+            Failure::Lost { rank, .. } | Failure::Reset { rank } | Failure::Regrouped { rank } => {
+                *rank < size
+            }
             Failure::Unreachable { rank, from } => *rank < size && *from < size,
             Failure::Aborted { rank, reason } => *rank < size && reason.len() <= MAX_TEXT,
             Failure::Mismatch(text) | Failure::Timeout(text) => text.len() <= MAX_TEXT,
@@ -147,6 +150,12 @@ impl Failure {
                     "is alive, but its link to {} broke{during}; check the network between them, \
                      and that neither dropped its handle early",
                     view.name(from)
+                ),
+            ),
+            Self::Reset { rank } => failed(
+                rank,
+                format!(
+                    "died{during}, unless the network reset its connection; see its own output"
                 ),
             ),
             Self::Regrouped { rank } => aborted(

@@ -2,6 +2,7 @@
 //!
 //! It has a thread and connections of its own, so it works however busy or stuck the calls are.
 
+mod clock;
 mod detector;
 mod driver;
 mod lobby;

@@ -19,6 +19,13 @@ enum Stage {
     Released(Instant),
 }
 
+/// How a connection ended without a release.
+pub(super) enum Ending {
+    Closed,
+    Reset,
+    Refused,
+}
+
 struct Peer {
     id: MemberId,
     dialled: bool,
@@ -48,15 +55,16 @@ impl Peers {
         peer.id
     }
 
-    /// Gives the member at the other end, if the way the connection ended shows that it is gone.
-    pub fn closed(&mut self, line: Line, trouble: &Trouble) -> Option<MemberId> {
+    /// Gives the member at the other end, if the way the connection ended suggests that it is gone.
+    pub fn closed(&mut self, line: Line, trouble: &Trouble) -> Option<(MemberId, Ending)> {
         let peer = self.forget(line)?;
-        let is_gone = match peer.stage {
-            Stage::Dialling => trouble.proves_absence(),
-            Stage::Open => trouble.is_hang_up(),
-            Stage::Released(_) => false,
+        let ending = match peer.stage {
+            Stage::Dialling if trouble.proves_absence() => Ending::Refused,
+            Stage::Open if trouble.is_hang_up() => Ending::Closed,
+            Stage::Open if trouble.is_reset() => Ending::Reset,
+            _ => return None,
         };
-        is_gone.then_some(peer.id)
+        Some((peer.id, ending))
     }
 
     /// The other end has released the connection, and waits for this end to close it.

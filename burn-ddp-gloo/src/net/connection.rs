@@ -33,10 +33,15 @@ impl Trouble {
 
     /// Whether the other host ended the connection, as opposed to falling out of reach.
     pub fn is_hang_up(&self) -> bool {
-        use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+        matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof)
+    }
+
+    /// Whether the connection was torn down: by a death, or by something on the way.
+    pub fn is_reset(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         matches!(self, Self::Io(error) if matches!(
             error.kind(),
-            UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe
+            ConnectionReset | ConnectionAborted | BrokenPipe
         ))
     }
 }

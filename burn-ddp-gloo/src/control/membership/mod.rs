@@ -29,6 +29,8 @@ pub(crate) enum Input {
     Received(MemberId, Message),
     /// Its host closed or refused a connection, with no goodbye.
     Closed(MemberId),
+    /// A connection was reset. Only calling again shows whether the process is still there.
+    Reset(MemberId),
     /// This process has seen the generation fail.
     Fail(u64, Failure),
     /// A call of this generation needs a data link to this rank, and the link has ended.
@@ -121,6 +123,14 @@ impl Membership {
             Input::Closed(id) => {
                 if let Some(rank) = self.view.rank_of(id).filter(|&rank| rank != self.rank) {
                     self.lose(rank, self.detector.fate_on_closing(rank));
+                }
+            }
+            Input::Reset(id) => {
+                if let Some(rank) = self.view.rank_of(id).filter(|&rank| rank != self.rank)
+                    && !self.status.gone.contains_key(&rank)
+                {
+                    self.fail(Failure::Reset { rank });
+                    self.awaited.insert(rank);
                 }
             }
             Input::Fail(generation, failure) if generation == current => self.fail(failure),

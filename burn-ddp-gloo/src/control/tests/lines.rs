@@ -17,6 +17,7 @@ enum Item {
     Message(Message),
     Release,
     HangUp,
+    Reset,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +58,10 @@ impl Lines {
             Item::Release => (Stage::Closed, Some(Item::HangUp), None),
             Item::HangUp => {
                 let input = (stage == Stage::Open).then_some(Input::Closed(sender));
+                (Stage::Closed, None, input)
+            }
+            Item::Reset => {
+                let input = (stage == Stage::Open).then_some(Input::Reset(sender));
                 (Stage::Closed, None, input)
             }
         };
@@ -105,6 +110,14 @@ impl Lines {
             };
             self.0.push(end(from, VecDeque::new()));
             self.0.push(end(to, [Item::Call].into()));
+        }
+    }
+
+    /// The network resets a process's open lines at both ends, and what was on its way is lost.
+    pub fn reset(&mut self, owner: MemberId) {
+        for end in self.open_ends(owner) {
+            self.0[end].inbox = [Item::Reset].into();
+            self.0[end ^ 1].inbox = [Item::Reset].into();
         }
     }
 

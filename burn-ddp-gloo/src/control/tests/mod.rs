@@ -223,6 +223,21 @@ fn a_partition_that_heals_at_any_moment_leaves_the_majority_training() {
 }
 
 #[test]
+fn connections_that_the_network_resets_cost_no_rank() {
+    for_each_seed(200, |rng| {
+        let size = rng.usize(2..=5);
+        let mut world = World::new(size, 1, rng.fork());
+        world.advance_by(TICK);
+        for _ in 0..3 {
+            world.lines.reset(rng.u64(..size as u64));
+            (0..rng.usize(..100)).for_each(|_| world.advance());
+        }
+        assert_eq!(settle(&mut world, TIMEOUT / 2).len(), size);
+        assert!(world.views.len() > 1);
+    });
+}
+
+#[test]
 fn a_frozen_rank_that_wakes_at_any_moment_stops_nobody_else() {
     for_each_seed(400, |rng| {
         let size = rng.usize(3..=6);
@@ -248,7 +263,7 @@ fn no_mix_of_faults_hangs_or_splits_the_group() {
         (0..rng.usize(..150)).for_each(|_| world.advance());
         for _ in 0..rng.usize(2..=5) {
             let (count, until) = (world.processes.len(), world.now + TICK * rng.u32(1..25));
-            match rng.u8(..8) {
+            match rng.u8(..9) {
                 0 | 1 => world.kill(victim),
                 2 => world.processes[victim].frozen_until = until,
                 3 => world.processes[victim].busy_until = until,
@@ -257,6 +272,7 @@ fn no_mix_of_faults_hangs_or_splits_the_group() {
                 6 if world.processes[victim].member().is_some() && world.is_awake(victim) => {
                     world.handle(victim, Input::Leave);
                 }
+                7 => world.lines.reset(victim as u64),
                 _ => world.spawn(),
             }
             victim = coverage.lie_in_wait(&mut world, rng);

@@ -75,7 +75,7 @@ pub struct World {
     pub cut_until: BTreeMap<(usize, usize), Duration>,
     pub views: BTreeMap<u64, View>,
     min_ranks: usize,
-    lines: Lines,
+    pub lines: Lines,
     calls: BTreeMap<(u64, usize), BTreeMap<usize, Contribution>>,
     rng: Rng,
 }
