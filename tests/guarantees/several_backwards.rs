@@ -68,6 +68,8 @@ fn a_rank_that_calls_backward_less_often_makes_an_error_and_no_hang() {
 fn a_forward_that_began_before_the_step_is_averaged_too() {
     at_each_size(|group| {
         let (mut ddp, mut model) = wrapped(&group, 3);
+        // With a buffer, the step reads the model once more before it ends.
+        model[2].bias = model[2].bias.clone().freeze();
         for inside in [vec![], vec![2], vec![0, 1, 2], vec![1, 0]] {
             for before in 1..=2 {
                 let begin = |model: &Layers, items: &[usize]| {

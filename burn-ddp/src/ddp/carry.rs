@@ -140,6 +140,7 @@ impl Ddp {
         let mut reducer = lock(&self.reducer);
         reducer.adopt_order(carry.order);
         reducer.hook_state.shared = carry.hook_state.onto(&self.device);
+        self.reseed(u64::MAX);
     }
 }
 

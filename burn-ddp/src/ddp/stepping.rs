@@ -136,6 +136,7 @@ impl Ddp {
         let shares = shares.map(|shares| (shares, self.steps));
         let step = Step::begin(&self.group, &self.reducer, &inventory, weight, shares);
         let mut gradients = body(&step.attach(model));
+        step.note_late(&gradients);
         if weight == 0.0 {
             self.rewrote_model = true;
             restore_buffers(model, &inventory, |entry| !entry.spans_ranks);
@@ -165,6 +166,8 @@ impl Ddp {
         lock(&self.reducer).commit_order();
         self.undo = None;
         self.steps += 1;
+        // What draws numbers between two steps, such as a batcher, then does so alike after a resume.
+        self.reseed(u64::MAX);
         Ok(())
     }
 
@@ -196,7 +199,7 @@ impl Ddp {
         self.synced.forget(&self.volatile);
         let mut reducer = lock(&self.reducer);
         reducer.accumulated = Default::default();
-        reducer.next_order = None;
+        reducer.roll_back_order();
         if let Some((inventory, hook_state)) = self.undo.take() {
             reducer.hook_state = hook_state;
             self.rewrote_model = true;

@@ -66,11 +66,14 @@ impl PowerSgd {
             let values: Vec<f32> = (0..rows * self.rank).map(uniform).collect();
             Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
         });
-        // The trace of noise revives a Q that a zero gradient wiped out.
-        orthonormal(match last {
-            Some(last) => last.clone().reshape(shape) + random.clone() * 1e-12,
-            None => random.clone(),
-        })
+        // A checkpoint may hold a Q of another width. The trace of noise revives one that a zero
+        // gradient wiped out.
+        orthonormal(
+            match last.filter(|last| last.dims() == [rows * self.rank]) {
+                Some(last) => last.clone().reshape(shape) + random.clone() * 1e-12,
+                None => random.clone(),
+            },
+        )
     }
 }
 

@@ -25,7 +25,9 @@ pub(crate) struct Reducer {
     pub(crate) bucket_bytes: Option<usize>,
     pub(crate) order: Option<LaunchOrder>,
     /// Takes over once the step under way has succeeded.
-    pub(crate) next_order: Option<LaunchOrder>,
+    next_order: Option<LaunchOrder>,
+    /// What `order` was, if the step under way has replaced it.
+    order_before_step: Option<Option<LaunchOrder>>,
     pub(crate) hook: Option<Box<dyn CommHook>>,
     pub(crate) hook_state: HookState,
     pub(crate) accumulated: Accumulated,

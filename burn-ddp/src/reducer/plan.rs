@@ -58,6 +58,7 @@ impl Reducer {
                 let leaves = inventory.leaves().filter(|(_, entry)| entry.len() > 0);
                 let entries = launch_order(leaves.map(|(index, _)| index).collect(), &earliest);
                 self.plan = None;
+                self.order_before_step = Some(stale.take());
                 stale.insert(LaunchOrder {
                     layout,
                     entries,
@@ -100,8 +101,17 @@ impl Reducer {
 
     /// Ends a step that has succeeded.
     pub(crate) fn commit_order(&mut self) {
+        self.order_before_step = None;
         if let Some(order) = self.next_order.take() {
             self.adopt_order(Some(order));
+        }
+    }
+
+    /// Ends a step that has failed, perhaps before every rank had learnt of a new order.
+    pub(crate) fn roll_back_order(&mut self) {
+        self.next_order = None;
+        if let Some(order) = self.order_before_step.take() {
+            self.adopt_order(order);
         }
     }
 

@@ -14,19 +14,10 @@ use crate::support::{lock, warn};
 use crate::{Error, ReduceOp, Result};
 
 impl Step {
-    /// Ends the micro-batch. If it communicates, `gradients` are then equal on all ranks, and
-    /// `changes` holds the buffers that changed on any.
-    ///
-    /// Returns the path of a parameter whose gradient was still local inside the closure.
-    pub(crate) fn end(
-        &self,
-        gradients: &mut GradientsParams,
-        changes: &mut Changes,
-    ) -> Result<Option<String>> {
+    /// Finds the `gradients` that grew after the exchange. It counts who holds each leaf, so it
+    /// must come before anything else takes a clone of one.
+    pub(crate) fn note_late(&self, gradients: &GradientsParams) {
         let state = &mut *lock(&self.state);
-        if let Some(error) = state.error.take() {
-            return Err(error);
-        }
         let given: std::collections::HashSet<_> = self
             .inventory
             .leaves()
@@ -60,6 +51,21 @@ impl Step {
                 self.group.rank(),
                 entry.path
             ));
+        }
+    }
+
+    /// Ends the micro-batch. If it communicates, `gradients` are then equal on all ranks, and
+    /// `changes` holds the buffers that changed on any.
+    ///
+    /// Returns the path of a parameter whose gradient was still local inside the closure.
+    pub(crate) fn end(
+        &self,
+        gradients: &mut GradientsParams,
+        changes: &mut Changes,
+    ) -> Result<Option<String>> {
+        let state = &mut *lock(&self.state);
+        if let Some(error) = state.error.take() {
+            return Err(error);
         }
         match &self.setting {
             Some(setting) => self
