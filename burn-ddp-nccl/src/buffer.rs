@@ -65,6 +65,8 @@ pub struct Buffer {
     pub(crate) len: usize,
     pub(crate) element: ElementType,
     pub(crate) wait_until_written: Option<WaitUntilWritten>,
+    /// Known only for what [`Gpu::upload`](crate::Gpu::upload) made.
+    pub(crate) gpu_index: Option<usize>,
     _owner: Box<dyn Any + Send>,
 }
 
@@ -86,13 +88,15 @@ impl Buffer {
             len,
             element,
             wait_until_written: None,
+            gpu_index: None,
             _owner: Box::new(owner),
         }
     }
 
     /// Holds the next collective back until `wait` returns, which it does once the kernels that
     /// write the buffer have run: typically by waiting for an event. It is not called on the
-    /// thread that issues the collective. Its error fails the group.
+    /// thread that issues the collective. Its error fails the group, and so does outlasting the
+    /// collective time-out.
     #[must_use]
     pub fn after(mut self, wait: impl FnOnce() -> Result<(), String> + Send + 'static) -> Self {
         self.wait_until_written = Some(Box::new(wait));

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use burn_ddp_gloo::{Group, ReduceOp};
 
+use crate::buffer::WaitUntilWritten;
 use crate::call::Collective;
 use crate::watch::{Watch, pause};
 use crate::worker::{self, Call, Outcome, Request, TIME_TO_CLOSE};
-use crate::{Buffer, Gpu, Result, rendezvous};
+use crate::{Buffer, Error, Gpu, Result, rendezvous};
 
 /// How often a waiter looks at the host group itself, in case NCCL holds the worker.
 const WAITER_POLL: Duration = Duration::from_millis(50);
@@ -28,6 +29,7 @@ const WAITER_POLL: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub struct Communicator {
     watch: Watch,
+    gpu_index: usize,
     /// Locked while a call is issued, so that the group and the worker see one order.
     requests: Mutex<Option<Sender<Request>>>,
     worker: Option<JoinHandle<()>>,
@@ -39,17 +41,20 @@ impl Communicator {
     pub fn new(group: &Group, gpu: &Gpu) -> Result<Self> {
         let watch = Watch::new(group);
         let id = rendezvous::agree_on_id(group, gpu)?;
+        let everyone = Vec::from_iter(0..watch.world_size);
+        let witnesses = group.subgroup(&everyone)?.ok_or(Error::Outdated)?;
         let (requests, incoming) = mpsc::channel();
         let (started, start) = mpsc::channel();
-        let (worker_watch, gpu) = (watch.clone(), gpu.clone());
+        let (worker_watch, gpu_index, gpu) = (watch.clone(), gpu.index, gpu.clone());
         let worker = thread::Builder::new()
             .name("burn-ddp-nccl".into())
-            .spawn(move || worker::run(worker_watch, &gpu, id, started, incoming))
+            .spawn(move || worker::run(worker_watch, &gpu, (id, witnesses), started, incoming))
             .map_err(|error| {
                 watch.fail(watch.device_error("starting a thread", &error.to_string()))
             })?;
         let communicator = Self {
             watch,
+            gpu_index,
             requests: Mutex::new(Some(requests)),
             worker: Some(worker),
             bytes_sent: AtomicU64::new(0),
@@ -92,6 +97,11 @@ impl Communicator {
             "NCCL {collective} of {} {:?} ({label})",
             buffer.len, buffer.element
         );
+        if let Some(other) = buffer.gpu_index.filter(|&index| index != self.gpu_index) {
+            let problem = format!("its buffer is on GPU {other}, not {}", self.gpu_index);
+            self.watch
+                .fail(self.watch.device_error(&description, &problem));
+        }
         let (reply, outcome) = mpsc::channel();
         let requests = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
         if let (Some(requests), Ok(())) = (&*requests, self.watch.check()) {
@@ -122,12 +132,30 @@ impl Communicator {
         let wait_until_written = buffer.wait_until_written.take();
         let failed = format!("the data for {description} could not be computed");
         self.watch.group.labelled(description).submit(move |group| {
-            if let Some(Err(reason)) = wait_until_written.map(|wait| wait()) {
+            if let Some(Err(reason)) = wait_until_written.map(|wait| bounded(wait, group)) {
                 group.abort(&format!("{failed}: {reason}"));
             }
             group.barrier()
         })
     }
+}
+
+/// A wait for the device cannot be interrupted, so it gets a thread that can be left behind.
+fn bounded(wait: WaitUntilWritten, group: &Group) -> Result<(), String> {
+    let (sender, outcome) = mpsc::channel();
+    let waiter = thread::Builder::new().spawn(move || drop(sender.send(wait())));
+    waiter.map_err(|error| error.to_string())?;
+    let (since, limit) = (Instant::now(), group.collective_timeout());
+    while group.check().is_ok() && since.elapsed() < limit {
+        match outcome.recv_timeout(WAITER_POLL) {
+            Err(RecvTimeoutError::Timeout) => {}
+            ended => return ended.map_err(|_| "the wait for the device panicked")?,
+        }
+    }
+    Err(format!(
+        "the device is still busy after {:.1?}",
+        since.elapsed()
+    ))
 }
 
 impl Drop for Communicator {

@@ -94,7 +94,10 @@ impl Gpu {
             })?;
         }
         // SAFETY: only the buffer knows this memory, which lasts until `allocation` is dropped.
-        Ok(unsafe { Buffer::from_raw(address, values.len(), T::ON_DEVICE, allocation) })
+        let mut buffer =
+            unsafe { Buffer::from_raw(address, values.len(), T::ON_DEVICE, allocation) };
+        buffer.gpu_index = Some(self.index);
+        Ok(buffer)
     }
 
     /// Copies a buffer on this GPU to the host.
@@ -104,6 +107,10 @@ impl Gpu {
                 "a buffer of {buffer:?} cannot be read as {:?}",
                 T::ON_DEVICE
             );
+            return Err(Error::InvalidArgument(problem));
+        }
+        if buffer.wait_until_written.is_some() {
+            let problem = format!("a buffer of {buffer:?} may still be being written");
             return Err(Error::InvalidArgument(problem));
         }
         let _current = self.enter()?;

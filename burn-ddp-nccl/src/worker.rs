@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use burn_ddp_gloo::Group;
 use cudarc::nccl::sys::ncclUniqueId;
 
 use crate::call::Collective;
@@ -38,6 +39,10 @@ struct Worker {
     waiting: VecDeque<Request>,
     /// Calls that NCCL has seen. The event is missing while the kernel is not yet on the stream.
     running: VecDeque<(Call, Option<Event>)>,
+    /// Calls that have ended here, each with the proof to come that it has on every rank.
+    ended: VecDeque<Request>,
+    /// Carries those proofs. Their timing follows the device, so they have an order of their own.
+    witnesses: Group,
     last_progress: Instant,
 }
 
@@ -45,7 +50,7 @@ struct Worker {
 pub(crate) fn run(
     watch: Watch,
     gpu: &Gpu,
-    id: ncclUniqueId,
+    (id, witnesses): (ncclUniqueId, Group),
     started: Sender<()>,
     requests: Receiver<Request>,
 ) {
@@ -63,6 +68,8 @@ pub(crate) fn run(
         stream,
         waiting: VecDeque::new(),
         running: VecDeque::new(),
+        ended: VecDeque::new(),
+        witnesses,
         last_progress: Instant::now(),
     };
     let outcome = worker.start(id).and_then(|()| {
@@ -78,7 +85,8 @@ pub(crate) fn run(
                 rank = worker.watch.rank,
                 "aborting the NCCL communicator: {cause}"
             );
-            drop((started, requests));
+            drop(started);
+            worker.waiting.extend(requests.try_iter());
         }
     }
 }
@@ -91,7 +99,7 @@ impl Worker {
 
     fn serve(&mut self, requests: &Receiver<Request>) -> Result<()> {
         loop {
-            if self.waiting.is_empty() && self.running.is_empty() {
+            if self.waiting.is_empty() && self.running.is_empty() && self.ended.is_empty() {
                 let Ok(request) = requests.recv() else {
                     return Ok(());
                 };
@@ -101,6 +109,7 @@ impl Worker {
             self.watch.check()?;
             self.launch_agreed()?;
             self.retire_finished()?;
+            self.reply_to_confirmed()?;
             self.check_deadline()?;
             let pause = pause(self.last_progress);
             match requests.recv_timeout(pause) {
@@ -114,7 +123,10 @@ impl Worker {
     /// Puts calls on the stream in their order, without waiting for earlier ones to finish.
     fn launch_agreed(&mut self) -> Result<()> {
         while let Some((call, agreement)) = self.waiting.pop_front_if(|(_, it)| it.is_done()) {
-            agreement.wait()?;
+            if let Err(error) = agreement.wait() {
+                self.running.push_back((call, None));
+                return Err(error.into());
+            }
             if self.running.is_empty() {
                 self.last_progress = Instant::now();
             }
@@ -164,15 +176,31 @@ impl Worker {
             }
             self.watch.check()?;
             if let Some((call, _)) = self.running.pop_front() {
-                let _ = call.reply.send(Ok((call.buffer, Instant::now())));
+                let confirmation = self.witnesses.labelled(&*call.description).start_barrier();
+                self.ended.push_back((call, confirmation));
             }
             self.last_progress = Instant::now();
         }
         Ok(())
     }
 
+    /// A kernel that a peer aborts still passes on what it has, and this rank's kernel then ends
+    /// on garbage with no error. So a result counts only once every rank has seen its kernel end.
+    fn reply_to_confirmed(&mut self) -> Result<()> {
+        while let Some((call, confirmation)) = self.ended.pop_front_if(|(_, it)| it.is_done()) {
+            if let Err(error) = confirmation.wait() {
+                self.running.push_back((call, None));
+                return Err(error.into());
+            }
+            let _ = call.reply.send(Ok((call.buffer, Instant::now())));
+            self.last_progress = Instant::now();
+        }
+        Ok(())
+    }
+
     fn check_deadline(&self) -> Result<()> {
-        let (call, limit) = match (self.running.front(), self.waiting.front()) {
+        let on_the_host = self.ended.front().or(self.waiting.front());
+        let (call, limit) = match (self.running.front(), on_the_host) {
             (Some((call, _)), _) => (call, self.watch.timeout()),
             // The host group's own time-out says more, so it gets to come first.
             (None, Some((call, _))) => (call, self.watch.timeout().saturating_mul(2)),
@@ -224,12 +252,11 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.waiting.clear();
-        // Dropping the replies wakes their waiters.
-        let buffers: Vec<Buffer> = self
-            .running
-            .drain(..)
-            .map(|(call, _)| call.buffer)
+        // Dropping the replies wakes their waiters. Freeing memory waits for the device, so no
+        // buffer goes before the abort.
+        let on_the_host = self.waiting.drain(..).chain(self.ended.drain(..));
+        let buffers: Vec<Buffer> = (on_the_host.map(|(call, _)| call.buffer))
+            .chain(self.running.drain(..).map(|(call, _)| call.buffer))
             .collect();
         self.handle.abort();
         if !buffers.is_empty() && !self.stream_drains() {

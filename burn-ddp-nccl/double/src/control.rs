@@ -27,6 +27,8 @@ pub enum Fault {
     KernelHangs,
     /// Kernels end without a result, and the communicator reports an error.
     KernelFails,
+    /// Kernels do not finish, while the peers' end on garbage with no error, as after an abort.
+    KernelMisleads,
     /// Kernels do not finish, and `ncclCommAbort` does not return.
     AbortBlocks,
     /// The peers are in other processes: starting succeeds without them, and kernels hang.

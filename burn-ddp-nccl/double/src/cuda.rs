@@ -200,6 +200,8 @@ extern "C" fn cuMemFree_v2(address: usize) -> u32 {
         let mut machine = machine();
         let was_allocated = machine.gpu(gpu).memory.remove(&address).is_some();
         machine.require(gpu, was_allocated, "memory was freed twice");
+        let returns = !machine.is_stuck(gpu);
+        machine.require(gpu, returns, "freeing memory waits for a kernel that hangs");
         machine.gpu(gpu).report.allocations -= usize::from(was_allocated);
         SUCCESS
     })

@@ -112,6 +112,14 @@ impl Machine {
         )
     }
 
+    /// Whether a call that waits for the whole GPU would never return.
+    pub fn is_stuck(&self, gpu: usize) -> bool {
+        let is_live = |task: &Task| matches!(task, Task::Kernel(it) if !self.communicators[&it.communicator].is_freed);
+        let mut streams = self.streams.values().filter(|stream| stream.gpu == gpu);
+        self.gpus[&gpu].fault == Fault::KernelHangs
+            && streams.any(|stream| stream.tasks.iter().any(is_live))
+    }
+
     /// Runs the first task of a stream, if it has waited long enough and can run.
     pub fn advance(&mut self, handle: usize) {
         let stream = self.streams.get_mut(&handle).unwrap();
@@ -140,7 +148,11 @@ impl Machine {
     fn try_kernel(&mut self, stream: usize, kernel: Kernel) {
         let own = &self.communicators[&kernel.communicator];
         let (gpu, id, world_size, is_aborted) = (own.gpu, own.id, own.world_size, own.is_freed);
-        if is_aborted || self.gpu(gpu).fault == Fault::KernelFails {
+        let fails = is_aborted || self.gpu(gpu).fault == Fault::KernelFails;
+        let is_misled = self.communicators.values().any(|peer| {
+            peer.id == id && peer.gpu != gpu && self.gpus[&peer.gpu].fault == Fault::KernelMisleads
+        });
+        if fails || is_misled {
             // A kernel that gives up has still written something.
             if self.require_memory(gpu, kernel.receive, kernel.receive_bytes(world_size)) {
                 // SAFETY: just checked.
@@ -149,7 +161,7 @@ impl Machine {
             self.communicators
                 .get_mut(&kernel.communicator)
                 .unwrap()
-                .error = Some(6);
+                .error = fails.then_some(6);
             return self.finish_first(stream);
         }
 

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use burn_ddp_gloo::{GroupConfig, ReduceOp};
@@ -64,6 +65,54 @@ fn a_launch_that_blocks_is_survived() {
 #[test]
 fn a_kernel_that_hangs_is_survived() {
     survives(Fault::KernelHangs, IMPATIENT, TIMED_OUT);
+}
+
+#[test]
+fn garbage_from_a_peer_that_gave_up_is_never_a_result() {
+    survives(Fault::KernelMisleads, IMPATIENT, &["bucket 3 of 7"]);
+}
+
+#[test]
+fn no_memory_is_freed_before_a_hung_kernel_is_aborted() {
+    on_ranks(1, PATIENT, |rank| {
+        let communicator = rank.connect();
+        inject(rank.index, Fault::KernelHangs);
+        let (_release, released) = mpsc::channel::<()>();
+        let unwritten = rank
+            .ones(1)
+            .after(move || released.recv().map_err(|it| it.to_string()));
+        let works =
+            [rank.ones(1), unwritten].map(|it| communicator.all_reduce("", it, ReduceOp::Sum));
+        wait_until(|| report(rank.index).launched == 1);
+        rank.group.abort("a drill");
+        assert!(works.into_iter().all(|work| work.wait().is_err()));
+    });
+}
+
+#[test]
+fn a_device_that_never_writes_the_data_does_not_hold_up_the_group() {
+    on_ranks(1, IMPATIENT, |rank| {
+        let (_release, released) = mpsc::channel::<()>();
+        let unwritten = rank
+            .ones(1)
+            .after(move || released.recv().map_err(|it| it.to_string()));
+        assert!(rank.gpu.download::<f32>(&unwritten).is_err());
+        let outcome = rank
+            .connect()
+            .all_reduce("", unwritten, ReduceOp::Sum)
+            .wait();
+        assert_mentions(&outcome.unwrap_err(), &["the device is still busy"]);
+        rank.group.regroup().unwrap();
+    });
+}
+
+#[test]
+fn a_buffer_on_another_gpu_is_refused() {
+    on_ranks(1, PATIENT, |rank| {
+        let other = Rank::new(rank.group.clone(), claim_gpus(1));
+        let error = other.count(&rank.connect()).unwrap_err();
+        assert_mentions(&error, &[&format!("is on GPU {}", other.index)]);
+    });
 }
 
 #[test]
