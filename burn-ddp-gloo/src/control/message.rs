@@ -155,7 +155,7 @@ impl Failure {
             Self::Reset { rank } => failed(
                 rank,
                 format!(
-                    "died{during}, unless the network reset its connection; see its own output"
+                    "died{during}, or the network reset a connection to it; see its own output"
                 ),
             ),
             Self::Regrouped { rank } => aborted(

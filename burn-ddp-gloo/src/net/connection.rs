@@ -75,6 +75,7 @@ pub(super) struct Connection {
     connecting: bool,
     reader: FrameReader,
     interest: Interest,
+    write_error: Option<io::Error>,
 }
 
 impl Connection {
@@ -99,11 +100,23 @@ impl Connection {
             connecting: dialled,
             reader: FrameReader::default(),
             interest,
+            write_error: None,
         })
     }
 
     /// Does all that can be done without waiting.
     pub fn advance(&mut self, registry: &Registry, events: &mut Vec<Event>) -> Result<(), Trouble> {
+        let outcome = self.exchange(registry, events);
+        // The system reports a reset once. If a write got it, reading sees an orderly end.
+        outcome.map_err(|trouble| match self.write_error.take() {
+            Some(error) if trouble.is_hang_up() && error.kind() != io::ErrorKind::BrokenPipe => {
+                Trouble::Io(error)
+            }
+            _ => trouble,
+        })
+    }
+
+    fn exchange(&mut self, registry: &Registry, events: &mut Vec<Event>) -> Result<(), Trouble> {
         if self.connecting {
             if let Some(error) = self.stream.take_error()? {
                 return Err(error.into());
@@ -154,7 +167,10 @@ impl Connection {
                 Ok(0) => break,
                 Ok(count) => drop(self.outbox.drain(..count)),
                 // Reading reports the failure, after whatever the peer said before it.
-                Err(_) => self.outbox.clear(),
+                Err(error) => {
+                    self.write_error.get_or_insert(error);
+                    self.outbox.clear();
+                }
             }
         }
         let wanted = interest(!self.outbox.is_empty());
