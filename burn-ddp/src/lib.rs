@@ -47,8 +47,8 @@ mod support;
 mod sync_batch_norm;
 mod transport;
 
-pub use burn_ddp_gloo::{Group as HostGroup, GroupConfig, LinkKind, ReduceOp};
-pub use burn_ddp_run::{Launch, is_rank};
+pub use burn_ddp_gloo::{Error as GroupError, Group as HostGroup, GroupConfig, LinkKind, ReduceOp};
+pub use burn_ddp_run::{Error as LaunchError, Launch, is_rank};
 
 pub use config::{Compression, DdpConfig};
 #[cfg(feature = "train")]

@@ -9,6 +9,7 @@ mod models;
 mod outputs;
 mod resuming;
 mod stopping;
+mod stored;
 
 use std::path::Path;
 use std::sync::Arc;
