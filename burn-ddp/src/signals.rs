@@ -34,14 +34,15 @@ impl Handlers {
     fn install(&self) -> std::io::Result<()> {
         // Only Ctrl-C is fatal the second time: schedulers and launchers may each send a SIGTERM.
         flag::register_conditional_default(consts::SIGINT, self.requested.clone())?;
-        for signal in [
-            consts::SIGINT,
-            consts::SIGTERM,
-            #[cfg(windows)]
-            consts::SIGBREAK,
-        ] {
+        for signal in [consts::SIGINT, consts::SIGTERM] {
             flag::register_conditional_default(signal, self.unwatched.clone())?;
             flag::register(signal, self.requested.clone())?;
+        }
+        #[cfg(windows)]
+        {
+            // signal-hook knows no default for Ctrl-Break. The C runtime's is to exit with 3.
+            flag::register_conditional_shutdown(consts::SIGBREAK, 3, self.unwatched.clone())?;
+            flag::register(consts::SIGBREAK, self.requested.clone())?;
         }
         Ok(())
     }
