@@ -2,7 +2,8 @@
 
     cargo build --release --example train && python3 benches/soak.py
 
-It needs Linux and nothing but Python. docs/recovery.md explains the figures.
+It needs Linux and nothing but Python. Flags that it does not know, such as --hook, go to the
+example. docs/recovery.md explains the figures.
 """
 
 import argparse
@@ -163,10 +164,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args, more_flags = parser.parse_known_args()
     flags = {"ranks": RANKS, "min-ranks": 2, "max-restarts": args.kills}
     flags |= {"epochs": args.epochs, "seed": args.seed}
-    command = [args.train, *(f"--{name}={value}" for name, value in flags.items())]
+    command = [args.train, *(f"--{name}={value}" for name, value in flags.items()), *more_flags]
     rng, tally = random.Random(args.seed), Tally()
 
     with tempfile.TemporaryDirectory() as folder:
