@@ -46,6 +46,7 @@ pub(crate) fn run(plan: &Plan, program: &Program) -> Result<(), Error> {
         restarts: 0,
         lost: 0,
         first_success: None,
+        has_named_stragglers: false,
     };
     let supervised = job.supervise(signals, &queue);
     let outcome = job.finish();
@@ -85,6 +86,7 @@ struct Job<'a> {
     /// Ranks that failed and were not restarted.
     lost: usize,
     first_success: Option<Instant>,
+    has_named_stragglers: bool,
 }
 
 impl Job<'_> {
@@ -191,7 +193,10 @@ impl Job<'_> {
 
     fn on_tick(&mut self) {
         match self.phase {
-            Phase::Training => self.stop_late_restarts(),
+            Phase::Training => {
+                self.stop_late_restarts();
+                self.stop_stragglers();
+            }
             Phase::Failing { since, terminated } => {
                 if since.elapsed() > TIME_TO_NOTICE + TIME_TO_TERMINATE {
                     self.trees().for_each(ProcessTree::kill);
@@ -220,6 +225,24 @@ impl Job<'_> {
         };
         if finish.elapsed() > self.plan.grace_period && self.running.values().all(is_late) {
             self.trees().for_each(ProcessTree::kill);
+        }
+    }
+
+    /// A job that recovers can finish without a rank that froze. Unless that rank is plainly
+    /// stopped, it looks like one that has more work to do, so it is only named.
+    fn stop_stragglers(&mut self) {
+        let finish = self.first_success.filter(|_| self.plan.min_ranks.is_some());
+        if finish.is_none_or(|at| at.elapsed() <= self.plan.grace_period) {
+            return;
+        }
+        self.trees()
+            .filter(|tree| tree.is_stopped())
+            .for_each(ProcessTree::kill);
+        if !std::mem::replace(&mut self.has_named_stragglers, true) {
+            self.attendant.note(&format!(
+                "others have finished, and ranks {:?} have not; press Ctrl-C if they are stuck",
+                self.running.keys()
+            ));
         }
     }
 

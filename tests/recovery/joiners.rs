@@ -3,6 +3,7 @@
 use burn::nn::LinearConfig;
 use burn_ddp::{Ddp, Launch, Position, ProcessGroup, TrainingState};
 
+use crate::common::models::{Classifier, Kind};
 use crate::common::{Job, Processes};
 use crate::deaths::{recovering, split_decision, survive};
 use crate::journal::{Journal, assert_fails_with, survivors};
@@ -134,4 +135,31 @@ fn a_joiner_with_another_model_is_turned_away() {
     let endings = job.direct(3, play, |processes| restart_rank_0(processes, &job));
     assert_fails_with(&endings[0], &["cannot save or load the model"]);
     Journal::read(job.folder()).audit(&survivors(&endings, &[0]), EPOCHS);
+}
+
+#[test]
+fn a_joiner_learns_what_has_been_frozen() {
+    let job = recovering(1);
+    let play = |group: ProcessGroup| {
+        let part = || Classifier::new(Kind::Mlp, 0, &group.device().autodiff());
+        let (mut ddp, mut model) = Ddp::new(&group, (part(), part()), config()).unwrap();
+        if !group.is_joining() {
+            if group.rank() == 1 {
+                return None;
+            }
+            model.1 = model.1.no_grad();
+        }
+        while group.is_joining() || group.host().generation() == 0 || group.world_size() == 1 {
+            if let Err(error) = ddp.step(&mut model, |model| model.0.backward(&[0])) {
+                ddp.recover(error, &mut model, &mut []).unwrap();
+            }
+        }
+        Some(
+            ddp.check_replicas(&mut model)
+                .map_err(|error| error.to_string()),
+        )
+    };
+    for ending in job.direct(2, play, |processes| processes.restart(1)) {
+        assert_eq!(ending.result, Some(Some(Ok(()))), "{}", ending.output);
+    }
 }

@@ -13,6 +13,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         only_the_failed_rank_restarts,
         restarts_run_out,
         a_restart_that_comes_too_late_is_not_waited_for,
+        #[cfg(unix)]
+        a_frozen_rank_is_not_waited_for,
     ]
 }
 
@@ -75,4 +77,10 @@ fn restarts_run_out() {
 fn a_restart_that_comes_too_late_is_not_waited_for() {
     let flags = "--nproc-per-node 2 --min-ranks 1 --max-restarts 5 --grace-period 0";
     run(&mut launcher(flags, "late")).expect(0, "restarting it (1 of 5)");
+}
+
+#[cfg(unix)]
+fn a_frozen_rank_is_not_waited_for() {
+    let flags = "--nproc-per-node 2 --min-ranks 1 --grace-period 0";
+    run(&mut launcher(flags, "frozen")).expect(0, "rank 1 ended");
 }

@@ -92,6 +92,10 @@ pub fn play(role: &str, args: &[String]) -> ExitCode {
             wait_for("1 recovered");
         }
         ("flaky", _) => return flaky(),
+        #[cfg(unix)]
+        // SAFETY: no memory is involved.
+        ("frozen", "1") => assert_eq!(unsafe { libc::raise(libc::SIGSTOP) }, 0),
+        ("frozen", _) => {}
         ("late", "0") => wait_for("1 restarted"),
         ("late", _) if path("1 failed").exists() => {
             mark("1 restarted");

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use burn::lr_scheduler::LrSchedulerRecord;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::optim::ModuleOptimizer;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
@@ -92,6 +93,34 @@ pub(crate) fn load_model<M: Module>(model: &M, bytes: Vec<u8>) -> Result<M> {
         .clone()
         .try_load_record(record)
         .map_err(about("model"))
+}
+
+/// Which float parameters are not frozen. A record does not say, and a loop may have changed it.
+pub(super) fn trainable_flags<M: Module>(model: &M) -> Vec<bool> {
+    struct Reader(Vec<bool>);
+    impl ModuleVisitor for Reader {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(param.base().is_require_grad());
+        }
+    }
+    let mut reader = Reader(Vec::new());
+    model.visit(&mut reader);
+    reader.0
+}
+
+pub(super) fn set_trainable<M: Module>(model: M, flags: Vec<bool>) -> M {
+    struct Writer(std::vec::IntoIter<bool>);
+    impl ModuleMapper for Writer {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            match self.0.next() {
+                Some(flag) if flag != param.base().is_require_grad() => {
+                    param.set_require_grad(flag)
+                }
+                _ => param,
+            }
+        }
+    }
+    model.map(&mut Writer(flags.into_iter()))
 }
 
 /// The part of a [`Ddp`] that is equal on all ranks. Checkpoint manifests store it.

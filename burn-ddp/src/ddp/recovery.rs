@@ -10,7 +10,7 @@ use burn::tensor::Bytes;
 use burn_ddp_gloo::Error::Regroup;
 use serde::{Deserialize, Serialize};
 
-use super::carry::{Carry, load_model, save_model};
+use super::carry::{Carry, load_model, save_model, set_trainable, trainable_flags};
 use super::{Ddp, Profile, TrainingState, same_config};
 use crate::group::{decode, encode};
 use crate::reducer::LaunchOrder;
@@ -189,6 +189,10 @@ impl Ddp {
                 let (carry, parts): (Carry, Vec<Bytes>) = decode(&bytes)?;
                 drop(bytes);
                 state.load(parts)?;
+                if carry.steps != self.steps {
+                    // It belongs before a step that has now been applied.
+                    lock(&self.reducer).hook_state.local.clear();
+                }
                 self.adopt(carry);
             }
         }
@@ -220,19 +224,20 @@ impl<M: Module> Handover for CustomLoop<'_, '_, M> {
             .state
             .iter()
             .map(|state| state.save())
-            .chain([save_model(self.model)]);
+            .chain([save_model(self.model), encode(&trainable_flags(self.model))]);
         parts
             .map(|bytes| bytes.map(Bytes::from_bytes_vec))
             .collect()
     }
 
     fn load(&mut self, mut parts: Vec<Bytes>) -> Result<()> {
-        let Some(model) = parts.pop().filter(|_| parts.len() == self.state.len()) else {
+        let own_parts = parts.split_off(self.state.len().min(parts.len()));
+        let Ok([model, flags]) = <[Bytes; 2]>::try_from(own_parts) else {
             return Err(Error::Usage(
                 "pass the same list of state to `Ddp::recover` on every rank".into(),
             ));
         };
-        *self.model = load_model(self.model, model.to_vec())?;
+        *self.model = set_trainable(load_model(self.model, model.to_vec())?, decode(&flags)?);
         self.state
             .iter_mut()
             .zip(parts)

@@ -55,16 +55,22 @@ struct Heading {
 }
 
 impl Manifest {
+    /// A time for the next manifest that is after `last`, even if the clock is not.
+    pub(super) fn time_after(last: u64) -> u64 {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        (now.as_micros() as u64).max(last.saturating_add(1))
+    }
+
     pub(super) fn new(
+        saved_at: u64,
         position: Position,
         history: History,
         carry: Carry,
         local_hook_states: Vec<StoredTensors>,
     ) -> Self {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             version: MANIFEST_VERSION,
-            saved_at: now.as_micros() as u64,
+            saved_at,
             position,
             history,
             carry,

@@ -107,6 +107,17 @@ impl ProcessTree {
         self.send(libc::SIGKILL);
     }
 
+    /// Whether a signal such as SIGSTOP has frozen the rank.
+    pub fn is_stopped(&self) -> bool {
+        let options = libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT;
+        // SAFETY: zeroes are a valid `siginfo_t`, and the pointer is valid for the call.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_PID, self.group as libc::id_t, &mut info, options);
+            info.si_code == libc::CLD_STOPPED
+        }
+    }
+
     /// Whether `status` is the launcher's own doing.
     pub fn explains(&self, status: ExitStatus) -> bool {
         self.was_signalled && matches!(status.signal(), Some(libc::SIGTERM | libc::SIGKILL))

@@ -56,6 +56,10 @@ impl ProcessTree {
         self.kill();
     }
 
+    pub fn is_stopped(&self) -> bool {
+        false
+    }
+
     pub fn kill(&mut self) {
         self.was_killed = true;
         // SAFETY: the handle is open.

@@ -43,6 +43,8 @@ struct Run<'a, M: LearnerModel> {
     stopped_early: bool,
     /// The last epoch that this rank has loaded, or offered to Burn's checkpointer.
     checkpointed: usize,
+    /// The time in the last manifest. All ranks keep it, because their clocks may disagree.
+    saved_at: u64,
 }
 
 /// Whether training goes on, as all ranks have agreed.
@@ -92,6 +94,7 @@ pub(super) fn train<M: LearnerModel>(
         judged: (0, false),
         stopped_early: false,
         checkpointed: 0,
+        saved_at: 0,
     };
     let started = run.start(model);
     run.group.report(started)?;
@@ -136,7 +139,8 @@ impl<M: LearnerModel> Run<'_, M> {
             (self.settings.resume, self.checkpointed) = (None, self.position.epoch);
         } else if self.position.epoch > 0 && self.position.item == 0 {
             // The first rank may have died, or fallen behind, just as this epoch ended.
-            self.checkpoint_epoch(self.manifest(self.position)?);
+            let manifest = self.manifest(self.position)?;
+            self.checkpoint_epoch(manifest);
         }
         let division = self.divide_data()?;
         while self.position.epoch < self.burn.num_epochs && !self.stopped_early {

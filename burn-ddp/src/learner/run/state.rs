@@ -32,6 +32,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 Resume::Epoch(epoch) => Err(checkpoints.missing(epoch)),
             };
         };
+        self.saved_at = newest.unwrap_or(0);
         let name = found.map(|found| found.name).unwrap_or_default();
         let bytes = self
             .group
@@ -58,11 +59,16 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     /// Every rank makes this call.
-    pub(super) fn manifest(&self, position: Position) -> Result<Manifest> {
-        let local_hook_states = self
-            .group
-            .gather("hook state", &self.ddp.local_hook_state()?)?;
+    pub(super) fn manifest(&mut self, position: Position) -> Result<Manifest> {
+        let own = (
+            self.ddp.local_hook_state()?,
+            Manifest::time_after(self.saved_at),
+        );
+        let (local_hook_states, times): (Vec<_>, Vec<u64>) =
+            self.group.gather("hook state", &own)?.into_iter().unzip();
+        self.saved_at = times.into_iter().max().unwrap_or(own.1);
         Ok(Manifest::new(
+            self.saved_at,
             position,
             self.outputs.recorder.history(),
             self.ddp.carry()?,
