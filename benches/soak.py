@@ -162,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", default="target/release/examples/train")
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     args, more_flags = parser.parse_known_args()
     flags = {"ranks": RANKS, "min-ranks": 2, "max-restarts": args.kills}
