@@ -1,5 +1,6 @@
 //! Processes that join a running job.
 
+use burn::module::Module;
 use burn::nn::LinearConfig;
 use burn_ddp::{Ddp, Launch, Position, ProcessGroup, TrainingState};
 
