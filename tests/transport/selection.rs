@@ -1,6 +1,6 @@
 //! Choosing devices and transports, at the start and when a process joins.
 
-use std::net::TcpListener;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -76,13 +76,17 @@ fn a_bad_variable_is_named_with_its_value() {
 
 #[test]
 fn a_joiner_that_does_not_fit_leaves_and_one_that_does_gets_in() {
-    let door = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = door.local_addr().unwrap().port();
-    drop(door);
-    let config = patient(GroupConfig::new(0, 1, "127.0.0.1", port)).with_min_ranks(1);
+    let known = OnceLock::new();
+    let remember = |config| {
+        known
+            .get_or_init(|| patient(config).with_min_ranks(1))
+            .clone()
+    };
+    let peers = HostGroup::local_with(1, remember).unwrap().remove(0);
+    let config = known.into_inner().unwrap();
     let start = move |placement| ProcessGroup::new(config.clone().connect()?, placement);
     let fitting = on_cpu(TransportChoice::Auto);
-    let founder = start(fitting).unwrap();
+    let founder = ProcessGroup::new(peers, fitting).unwrap();
 
     for (placement, refusal) in [
         (on_cpu(TransportChoice::Nccl), Some("the same transport")),

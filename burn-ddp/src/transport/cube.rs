@@ -4,16 +4,20 @@
 //! tensor's allocation, not for later writes in place. So a tensor goes to another thread together
 //! with an event that is recorded on the thread that computed it.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
 use burn::backend::ir::{InitOperationIr, OperationIr, OperationOutput};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Cube, DispatchDevice, StreamId, TensorMetadata};
 use burn::prelude::*;
+use burn_cubecl::CubeBackend;
 use burn_cubecl::cubecl::future::block_on;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::{Fusion, FusionBackend, NoOp, get_client};
 
-use crate::{Error, Result};
+use crate::{Error, HostGroup, Result};
 
 pub(super) fn is_on_gpu(tensor: &Tensor<1>) -> bool {
     matches!(tensor.device().as_dispatch(), DispatchDevice::Cube(_))
@@ -38,6 +42,27 @@ pub(super) fn written(tensor: &CubeTensor) -> impl FnOnce() -> Result<(), String
     move || block_on(event).map_err(|error| error.to_string())
 }
 
+/// Calls `wait` within the group's deadline. A wait for the device cannot be interrupted, so it gets
+/// a thread that can be left behind.
+pub(super) fn within_deadline(
+    peers: &HostGroup,
+    wait: impl FnOnce() -> Result<(), String> + Send + 'static,
+) -> Result<()> {
+    let failed = |why: String| Error::Device(format!("cannot compute a tensor: {why}"));
+    let (sender, outcome) = mpsc::channel();
+    let waiter = thread::Builder::new().spawn(move || drop(sender.send(wait())));
+    waiter.map_err(|error| failed(error.to_string()))?;
+    let (since, limit) = (Instant::now(), peers.collective_timeout());
+    while since.elapsed() < limit {
+        match outcome.recv_timeout(Duration::from_millis(50)) {
+            Ok(ended) => return ended.map_err(failed),
+            Err(RecvTimeoutError::Timeout) => peers.check()?,
+            Err(RecvTimeoutError::Disconnected) => return Err(failed("its wait panicked".into())),
+        }
+    }
+    Err(failed(format!("the device is still busy after {limit:?}")))
+}
+
 /// `Cube` is one or the other of these, as the user turns fusion on or off.
 trait Layer: Backend {
     fn resolve(tensor: FloatTensor<Self>) -> CubeTensor;
@@ -54,20 +79,21 @@ impl Layer for CubeBackend {
     }
 }
 
-impl<B> Layer for Fusion<B>
-where
-    B: FusionBackend<FloatTensorPrimitive = CubeTensor, Device = CubeDevice>,
-{
+impl<B: FusionBackend<FloatTensorPrimitive = CubeTensor>> Layer for Fusion<B> {
     fn resolve(tensor: FloatTensor<Self>) -> CubeTensor {
         tensor.client.clone().resolve_tensor_float::<B>(tensor)
     }
 
     fn register(tensor: CubeTensor) -> FloatTensor<Self> {
-        let client = get_client::<B>(&tensor.device());
-        let init = InitOperationIr::create(tensor.shape(), tensor.dtype(), || {
-            client.register_tensor_handle(B::float_tensor_handle(tensor))
-        });
-        let (stream, init) = (StreamId::current(), OperationIr::Init(init));
-        client.register(stream, init, NoOp::<B>::new()).output()
+        fuse::<B>(tensor)
     }
+}
+
+fn fuse<B: FusionBackend>(tensor: FloatTensor<B>) -> FloatTensor<Fusion<B>> {
+    let client = get_client::<B>(&tensor.device());
+    let init = InitOperationIr::create(tensor.shape(), tensor.dtype(), || {
+        client.register_tensor_handle(B::float_tensor_handle(tensor))
+    });
+    let (stream, init) = (StreamId::current(), OperationIr::Init(init));
+    client.register(stream, init, NoOp::<B>::new()).output()
 }

@@ -27,7 +27,7 @@ impl HostTransport {
     fn start(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
         let take = hand_over(tensor);
         let work = self.peers.labelled(label).submit(move |peers| {
-            let result = take().and_then(|tensor| call.run(peers, tensor));
+            let result = take(peers).and_then(|tensor| call.run(peers, tensor));
             if let Err(error @ Error::Device(_)) = &result {
                 peers.abort(&error.to_string());
             }
@@ -67,19 +67,21 @@ impl Transport for HostTransport {
     }
 }
 
-/// Gives a function by which another thread takes `tensor`, once it has been computed.
-fn hand_over(tensor: Tensor<1>) -> Box<dyn FnOnce() -> Result<Tensor<1>> + Send> {
+/// Takes a tensor on another thread, once it has been computed.
+type Take = Box<dyn FnOnce(&HostGroup) -> Result<Tensor<1>> + Send>;
+
+fn hand_over(tensor: Tensor<1>) -> Take {
     #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
     if super::cube::is_on_gpu(&tensor) && tensor.dims() != [0] {
-        use super::cube::{register, resolve, written};
+        use super::cube::{register, resolve, within_deadline, written};
         let launched = resolve(tensor).map(|tensor| (written(&tensor), tensor));
-        return Box::new(move || {
+        return Box::new(move |peers| {
             let (wait, tensor) = launched?;
-            wait().map_err(|why| Error::Device(format!("cannot compute a tensor: {why}")))?;
+            within_deadline(peers, wait)?;
             Ok(register(tensor))
         });
     }
-    Box::new(move || Ok(tensor))
+    Box::new(move |_| Ok(tensor))
 }
 
 struct HostPending(Work<Result<(Tensor<1>, Instant)>>);
@@ -126,14 +128,22 @@ impl Collective {
         let (device, dtype) = (tensor.device(), tensor.dtype());
         let data = self.run_on_host(peers, read(tensor)?)?;
         tracing::trace!(elements = data.num_elements(), "copy to the device");
-        Ok(Tensor::from_data(data, (&device, dtype)))
+        Ok(match dtype {
+            // CubeCL cannot make this type from data.
+            DType::Flex32 => Tensor::<1>::from_data(data, (&device, DType::F32)).cast(dtype),
+            _ => Tensor::from_data(data, (&device, dtype)),
+        })
     }
 
     /// Runs this collective on numbers in host memory. The result is flat if `data` is.
     pub(crate) fn run_on_host(self, peers: &HostGroup, data: TensorData) -> Result<TensorData> {
         match data.dtype() {
             DType::F64 => self.typed::<f64>(peers, data),
-            DType::F32 | DType::Flex32 => self.typed::<f32>(peers, data),
+            DType::F32 => self.typed::<f32>(peers, data),
+            DType::Flex32 => {
+                let (bytes, shape, _) = data.into_parts();
+                self.typed::<f32>(peers, TensorData::from_bytes(bytes, shape, DType::F32))
+            }
             DType::F16 => self.typed::<f16>(peers, data),
             DType::BF16 => self.typed::<bf16>(peers, data),
             DType::I64 => self.typed::<i64>(peers, data),

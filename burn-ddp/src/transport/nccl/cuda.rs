@@ -3,9 +3,9 @@
 use burn::backend::{CubeDevice, DispatchDevice};
 use burn::prelude::*;
 use burn_cubecl::cubecl::cuda::CudaRuntime;
-use burn_cubecl::cubecl::prelude::Runtime;
 use burn_cubecl::kernel::into_contiguous;
 use burn_ddp_nccl::{Buffer, ElementType, Gpu, Library};
+use cubecl_runtime::runtime::Runtime;
 
 use super::{Loan, Nccl};
 use crate::transport::cube;
