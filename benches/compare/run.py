@@ -47,8 +47,8 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
     ours, gloo = [*collectives, "--sizes"], [*torch, "--sizes"]
     shared = ["--mca", "btl", "vader,self", "--mca", "oob_tcp_if_include", "lo"]
 
-    def steps(count: int) -> Command:
-        return ["--steps", "1", "--batch", "8"] if is_trial else ["--steps", str(count)]
+    def steps(count: int, batch: int = 1024) -> Command:
+        return ["--steps", str(1 if is_trial else count), "--batch", str(8 if is_trial else batch)]
 
     def crowd() -> Rows:
         started = time.monotonic()
@@ -66,11 +66,11 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
             "link gloo": lambda: hosts.on_both([*gloo, link_size]),
             "link mpi": lambda: hosts.on_first([*across, mpi, link_size]),
             "link ours": lambda: hosts.on_both([*ours, link_size]),
-            "training link ours": lambda: hosts.on_both([*training, *steps(15)]),
-            "training link pytorch": lambda: hosts.on_both([*torch, *steps(11)]),
-            "training host ours": lambda: run([*training, *steps(11)]),
+            "training link ours": lambda: hosts.on_both([*training, *steps(23)]),
+            "training link pytorch": lambda: hosts.on_both([*torch, *steps(15)]),
+            "training host ours": lambda: run([*training, *steps(15)]),
             "training host pytorch": lambda: on_this_host([*torch, *steps(7)]),
-            "training alone": lambda: run([*training, *steps(11), "--ranks", "1"]),
+            "training alone": lambda: run([*training, *steps(151, batch=32), "--ranks", "1"]),
             "memory": lambda: run([*training, *steps(3), "--measure", "memory"]),
             "scaling": lambda: run([*training, *steps(11), "--measure", "scaling"]),
             "64 processes": crowd,

@@ -68,7 +68,7 @@ def costs(results: Results) -> Table:
     alone, memory = results["training alone"][0], results["memory"][0]
     extra, gradients = memory["extra_peak"] / 1e6, memory["gradients"] / 1e6
     yield ["", "Measured"]
-    yield ["One rank against plain Burn", f"{alone['ddp'] / alone['local'] - 1:+.1%}"]
+    yield ["One rank against plain Burn, at batch 32", f"{alone['ddp'] / alone['local'] - 1:+.1%}"]
     yield ["Extra peak memory", f"{extra:.0f} MB, with {gradients:.0f} MB of gradients"]
     yield ["Growth over 10,000 steps", f"{memory['growth'] / 1e3:.0f} kB"]
     yield ["64 processes, from launch to exit", duration(results["64 processes"][0]["seconds"])]

@@ -29,6 +29,8 @@ pub(crate) enum Stop {
 pub(crate) struct Blocked {
     pub sending_to: Option<usize>,
     pub receiving_from: Option<usize>,
+    /// Bytes that will arrive even if this rank takes none of them meanwhile.
+    pub due: usize,
 }
 
 /// How a transfer passes the time when no link is ready.
@@ -130,6 +132,7 @@ impl Wire<'_> {
         let blocked = Blocked {
             sending_to: Some(peer),
             receiving_from: None,
+            due: 0,
         };
         let mut done = 0;
         while done < size_of::<Header>() + data.len() {
@@ -174,6 +177,7 @@ impl Wire<'_> {
             let blocked = Blocked {
                 sending_to: (sent < total).then_some(peer),
                 receiving_from: Some(peer),
+                due: if agreed { data.len() - received } else { 0 },
             };
             self.pause(before != (sent, agreed, received), blocked)?;
         }
@@ -215,14 +219,17 @@ impl Wire<'_> {
                 moved |= sent.advance(count, range.len());
             }
             let receiving_from = from.filter(|_| received.index < pieces);
+            let mut due = 0;
             if let Some(from) = receiving_from {
                 let (range, merge) = incoming(received.index);
                 let rest = &mut data[range.start + received.offset..range.end];
+                due = rest.len();
                 moved |= received.advance(self.pull(from, rest, merge)?, range.len());
             }
             let blocked = Blocked {
                 sending_to,
                 receiving_from,
+                due,
             };
             self.pause(moved, blocked)?;
         }

@@ -195,6 +195,12 @@ impl Waiter {
             let wants = Wants {
                 data: from == Some(peer),
                 space: to == Some(peer),
+                // In the background, every wake-up takes a core from the user's work.
+                due: if self.may_yield || from != Some(peer) {
+                    0
+                } else {
+                    blocked.due
+                },
             };
             if let Some(link) = &mut links[peer] {
                 let armed = link.arm(self.registry(), wants);

@@ -23,6 +23,8 @@ pub(crate) type Links = [Option<Box<dyn Link>>];
 pub(crate) struct Wants {
     pub data: bool,
     pub space: bool,
+    /// Bytes that are sure to come, and that the rank may sleep through until all are there.
+    pub due: usize,
 }
 
 /// A byte stream that never blocks. An error means that the other end is gone.

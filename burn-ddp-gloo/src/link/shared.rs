@@ -181,8 +181,8 @@ impl Link for SharedLink {
     }
 
     fn arm(&mut self, registry: &Registry, wants: Wants) -> io::Result<()> {
-        let (data, space) = (true, false);
-        self.doorbell.arm(registry, Wants { data, space })?;
+        let (data, space, due) = (true, false, 0);
+        self.doorbell.arm(registry, Wants { data, space, due })?;
         // Before raising the flags: draining after could swallow the one bell that they earn.
         self.peer_gone |= self.drain_bells().is_err();
         if wants.data {

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, Read, Write};
 
 use mio::{Interest, Registry, Token, net::TcpStream};
 
-use super::{Link, Wants, attempt, copy_out};
+use super::{Link, MAX_PEEK, Wants, attempt, copy_out};
 
 /// Bytes per system call: enough to pay for the call, few enough to stay in the shared cache.
 const PIECE: usize = 1 << 20;
@@ -12,12 +12,15 @@ const PIECE: usize = 1 << 20;
 const DIRECT_READ: usize = 4 << 10;
 /// The most that is kept of messages which nobody has asked to receive yet.
 const MAX_HOARD: usize = 1 << 30;
+/// The most that a sleeper lets arrive before it wakes.
+const LOW_WATER: usize = 512 << 10;
 /// A wake-up makes the lane try its links again, so it need not know which one stirred.
 const ANY_LINK: Token = Token(1);
 
 pub(crate) struct TcpLink {
     stream: TcpStream,
     interest: Interest,
+    low_water: usize,
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -29,6 +32,7 @@ impl TcpLink {
         Ok(Self {
             stream,
             interest: Interest::READABLE,
+            low_water: 1,
             buffer: Vec::new(),
             start: 0,
             end: 0,
@@ -98,6 +102,12 @@ impl Link for TcpLink {
             registry.reregister(&mut self.stream, ANY_LINK, interest)?;
             self.interest = interest;
         }
+        // The caller's last try may take in a few bytes that it cannot use yet, and still sleep.
+        let missing = wants.due.saturating_sub(self.end - self.start + MAX_PEEK);
+        let low_water = missing.clamp(1, LOW_WATER);
+        if low_water != self.low_water && set_low_water(&self.stream, low_water) {
+            self.low_water = low_water;
+        }
         Ok(())
     }
 
@@ -110,4 +120,21 @@ impl Link for TcpLink {
         // A broken link is reported by the receive that needs it.
         self.end < self.buffer.len() && self.read_more().is_ok_and(|count| count > 0)
     }
+}
+
+/// Has the socket report data only once `bytes` have arrived, and says whether it will. Linux
+/// still reports sooner if the connection ends or its buffer cannot hold that many.
+#[cfg(target_os = "linux")]
+fn set_low_water(stream: &TcpStream, bytes: usize) -> bool {
+    use std::os::fd::AsRawFd;
+
+    let (socket, bytes) = (stream.as_raw_fd(), bytes as libc::c_int);
+    let (value, length) = ((&raw const bytes).cast(), size_of_val(&bytes) as _);
+    // SAFETY: the socket is open, and `value` points to `length` bytes that outlive the call.
+    unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, length) == 0 }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn set_low_water(_: &TcpStream, _: usize) -> bool {
+    false
 }

@@ -14,6 +14,9 @@ const STRIDE: usize = 16;
 /// Uses beyond this many in one step share the top rung, which costs overlap only.
 const MAX_RUNGS: usize = 1 << 15;
 
+/// Burn keeps the nodes between rungs until the next backward, at about a kilobyte each.
+const RUNGS_PER_SWEEP: usize = 256;
+
 /// Untracked tensors of known depth. A tap with one as its parent runs at that depth; without, it
 /// would run last, and nothing would overlap.
 #[derive(Debug, Default)]
@@ -30,6 +33,9 @@ impl Ladder {
             let top = top.unwrap_or_else(|| Tensor::zeros([1], device));
             let above = |rung: Tensor<1>, _| record(rung.clone(), (rung.clone(), rung), |_| ());
             self.rungs.push((0..STRIDE).fold(top, above));
+            if self.rungs.len().is_multiple_of(RUNGS_PER_SWEEP) {
+                Tensor::<1>::zeros([1], device).require_grad().backward();
+            }
         }
         (level, self.rungs[level].clone())
     }

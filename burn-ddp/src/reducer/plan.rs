@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Reducer;
 use crate::replica::Inventory;
+use crate::transport::NCCL;
 use crate::{BucketParam, LinkKind, ProcessGroup, ReduceOp, Result};
 
 /// Marks an entry that forward has not used.
@@ -68,7 +69,7 @@ impl Reducer {
         };
         let bucket_bytes = self.bucket_bytes.unwrap_or_else(|| {
             let total = inventory.leaves().map(|(_, entry)| entry.bytes()).sum();
-            default_bucket_bytes(total, group.host().link())
+            default_bucket_bytes(total, group)
         });
         self.plan
             .take_if(|plan| (plan.layout, plan.bucket_bytes) != (layout, bucket_bytes));
@@ -151,13 +152,18 @@ impl Plan {
 
 /// Only the last bucket cannot overlap backward, so it should be a small part of the whole; and
 /// each bucket must be large enough that the link's latency does not show.
-fn default_bucket_bytes(gradient_bytes: usize, link: LinkKind) -> usize {
-    let smallest = if link == LinkKind::SharedMemory {
+fn default_bucket_bytes(gradient_bytes: usize, group: &ProcessGroup) -> usize {
+    let smallest = if group.host().link() == LinkKind::SharedMemory {
         1 << 20
     } else {
         256 << 10
     };
-    (gradient_bytes / 16).clamp(smallest, 16 << 20)
+    // In host memory a call costs less than packing a MiB for each rank does.
+    let largest_mebibytes = match group.transport().name() {
+        NCCL => 16,
+        _ => group.world_size().min(16),
+    };
+    (gradient_bytes / 16).clamp(smallest, largest_mebibytes << 20)
 }
 
 /// Last used, first launched. Entries not used so far go last, where they hold nothing up if a

@@ -15,7 +15,7 @@ use std::time::Instant;
 use burn::prelude::*;
 
 pub use choice::TransportChoice;
-pub(crate) use select::select;
+pub(crate) use select::{NCCL, select};
 
 use crate::{HostGroup, ReduceOp, Result};
 

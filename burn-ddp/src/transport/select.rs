@@ -13,7 +13,7 @@ use crate::support::{lock, warn};
 use crate::{Error, HostGroup, ReduceOp, Result};
 
 pub(super) const HOST: &str = "host";
-pub(super) const NCCL: &str = "nccl";
+pub(crate) const NCCL: &str = "nccl";
 
 /// NCCL, as far as selection needs to know it.
 pub(super) trait Connect: Debug + Send + Sync {
