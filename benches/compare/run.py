@@ -11,12 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import chart
 import tables
 from jobs import HERE, ROOT, Command, Hosts, Rows, on_this_host, run, shell
 
 SIZES = [1 << 10, 64 << 10, 1 << 20, 25 << 20, 256 << 20]
+# Short calls vary most from one process to the next.
+ROUNDS = [SIZES[:3], SIZES, SIZES[:3]]
 LINK_SIZE = 25 << 20
 MPIRUN = ["mpirun", "--allow-run-as-root", "-n", "2", "--mca", "pml", "ob1"]
 
@@ -34,6 +37,23 @@ def over_tcp(interface: str) -> Command:
     return [word for setting in settings.items() for word in ("--mca", *setting)]
 
 
+def in_rounds(
+    contenders: dict[str, Callable[[str], Rows]], rounds: list[list[int]]
+) -> dict[str, Rows]:
+    """Lets the contenders take turns at each round's sizes, and gives the median of the rounds."""
+    times: dict[str, dict[int, list[float]]] = {name: {} for name in contenders}
+    for sizes in rounds:
+        for name, contender in contenders.items():
+            rows = contender(",".join(map(str, sizes)))
+            print(f"{name}: {json.dumps(rows)}", file=sys.stderr)
+            for row in rows:
+                times[name].setdefault(row["bytes"], []).append(row["seconds"])
+    return {
+        name: [{"bytes": size, "seconds": median(seconds)} for size, seconds in by_size.items()]
+        for name, by_size in times.items()
+    }
+
+
 def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
     """Every measurement whose name holds `only`."""
     shell("apt_install openmpi-bin libopenmpi-dev")
@@ -42,10 +62,19 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
     mpi = str(folder / "all_reduce")
     run(["mpicc", "-O2", "-Wall", "-Werror", str(HERE / "all_reduce.c"), "-o", mpi])
 
-    sizes = ",".join(map(str, SIZES[:2] if is_trial else SIZES))
     link_size = str(SIZES[2] if is_trial else LINK_SIZE)
     ours, gloo = [*collectives, "--sizes"], [*torch, "--sizes"]
     shared = ["--mca", "btl", "vader,self", "--mca", "oob_tcp_if_include", "lo"]
+
+    contenders: dict[str, Callable[[str], Rows]] = {
+        "all-reduce gloo": lambda sizes: on_this_host([*gloo, sizes]),
+        "all-reduce mpi tcp": lambda sizes: run([*MPIRUN, *over_tcp("lo"), mpi, sizes]),
+        "all-reduce ours tcp": lambda sizes: run([*ours, sizes, "--link", "tcp"]),
+        "all-reduce mpi shm": lambda sizes: run([*MPIRUN, *shared, mpi, sizes]),
+        "all-reduce ours shm": lambda sizes: run([*ours, sizes, "--link", "shm"]),
+    }
+    chosen = {name: contender for name, contender in contenders.items() if only in name}
+    results = in_rounds(chosen, [SIZES[:2]] if is_trial else ROUNDS)
 
     def steps(count: int, batch: int = 1024) -> Command:
         return ["--steps", str(1 if is_trial else count), "--batch", str(8 if is_trial else batch)]
@@ -58,24 +87,18 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
     with Hosts(folder, "1gbit") as hosts:
         across = [*MPIRUN, *over_tcp("eth0"), *hosts.mpi_options()]
         plan: dict[str, Callable[[], Rows]] = {
-            "all-reduce gloo": lambda: on_this_host([*gloo, sizes]),
-            "all-reduce mpi tcp": lambda: run([*MPIRUN, *over_tcp("lo"), mpi, sizes]),
-            "all-reduce ours tcp": lambda: run([*ours, sizes, "--link", "tcp"]),
-            "all-reduce mpi shm": lambda: run([*MPIRUN, *shared, mpi, sizes]),
-            "all-reduce ours shm": lambda: run([*ours, sizes, "--link", "shm"]),
             "link gloo": lambda: hosts.on_both([*gloo, link_size]),
             "link mpi": lambda: hosts.on_first([*across, mpi, link_size]),
             "link ours": lambda: hosts.on_both([*ours, link_size]),
-            "training link ours": lambda: hosts.on_both([*training, *steps(23)]),
+            "training link ours": lambda: hosts.on_both([*training, *steps(21)]),
             "training link pytorch": lambda: hosts.on_both([*torch, *steps(15)]),
             "training host ours": lambda: run([*training, *steps(15)]),
-            "training host pytorch": lambda: on_this_host([*torch, *steps(7)]),
+            "training host pytorch": lambda: on_this_host([*torch, *steps(5)]),
             "training alone": lambda: run([*training, *steps(151, batch=32), "--ranks", "1"]),
             "memory": lambda: run([*training, *steps(3), "--measure", "memory"]),
             "scaling": lambda: run([*training, *steps(11), "--measure", "scaling"]),
             "64 processes": crowd,
         }
-        results = {}
         for name in (name for name in plan if only in name):
             started = time.monotonic()
             results[name] = plan[name]()
