@@ -17,9 +17,12 @@ CONTENDERS = {
 }
 
 
+def three_digits(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
 def duration(seconds: float) -> str:
-    """Three digits and a unit."""
-    rounded = float(f"{seconds:.3g}")
+    rounded = three_digits(seconds)
     for unit, scale in (("s", 1.0), ("ms", 1e-3)):
         if abs(rounded) >= scale:
             return f"{rounded / scale:g} {unit}"
@@ -38,7 +41,7 @@ def all_reduce(results: Results) -> Table:
     for link, name in (("tcp", "TCP"), ("shm", "Shared memory")):
         for key, rival in (("gloo", "Gloo"), (f"mpi {link}", "Open MPI")):
             pairs = zip(times[key], times[f"ours {link}"], strict=True)
-            yield [f"{name}: speed over {rival}", *(f"{a / b:.3g}×" for a, b in pairs)]
+            yield [f"{name}: speed over {rival}", *(f"{three_digits(a / b):g}×" for a, b in pairs)]
 
 
 def slow_link(results: Results) -> Table:
