@@ -36,6 +36,7 @@ pub(super) struct Exchange {
     checked: (usize, usize),
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each bucket")]
 enum Stage {
     Sent {
         pending: Box<dyn Pending>,

@@ -73,7 +73,7 @@ pub(crate) fn unpack(
         *start += len;
         Some(match len == flat.dims()[0] {
             true => flat.clone(),
-            false => flat.clone().slice([*start - len..*start]),
+            false => flat.clone().slice(*start - len..*start),
         })
     })
 }
