@@ -4,6 +4,7 @@
 #[path = "../../../../tests/transport/conformance.rs"]
 mod conformance;
 
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use nccl_double::{Fault, claim_gpus, inject, report};
 
 use super::*;
 use crate::transport::select::{Probe, Selection};
-use crate::{Ddp, DdpConfig, DeviceChoice, Placement, ProcessGroup, TransportChoice};
+use crate::{Ddp, DdpConfig, DeviceChoice, GroupConfig, Placement, ProcessGroup, TransportChoice};
 
 const DEADLINE: Duration = Duration::from_secs(200);
 
@@ -57,12 +58,16 @@ fn join(peers: &HostGroup, choice: TransportChoice, nccl: Probe) -> Result<Proce
     Ok(group.with_transport(Selection::start(peers, choice, nccl)?))
 }
 
+fn elastic(config: GroupConfig) -> GroupConfig {
+    config
+        .with_min_ranks(1)
+        .with_collective_timeout(DEADLINE)
+        .with_heartbeat_timeout(DEADLINE)
+}
+
 /// Runs `rank` with the index of a GPU of its own, and checks that it broke no rule of NCCL's.
 fn on_ranks(ranks: usize, rank: impl Fn(HostGroup, usize) + Sync) {
-    let groups = HostGroup::local_with(ranks, |config| {
-        let config = config.with_min_ranks(1).with_collective_timeout(DEADLINE);
-        config.with_heartbeat_timeout(DEADLINE)
-    });
+    let groups = HostGroup::local_with(ranks, elastic);
     let (first, rank) = (claim_gpus(ranks), &rank);
     thread::scope(|scope| {
         for (peers, gpu) in groups.unwrap().into_iter().zip(first..) {
@@ -175,4 +180,36 @@ fn training_goes_on_through_nccl_after_rank_0_has_left() {
             group.barrier().unwrap();
         }
     });
+}
+
+#[test]
+fn a_joiner_gets_nccl_or_moves_the_job_off_it() {
+    for (has_nccl, name) in [(true, "nccl"), (false, "host")] {
+        let (known, first) = (OnceLock::new(), claim_gpus(2));
+        let remember = |config| known.get_or_init(|| elastic(config)).clone();
+        let peers = HostGroup::local_with(1, remember).unwrap().remove(0);
+        let founder = Selection::start(&peers, TransportChoice::Auto, on_gpu(first)).unwrap();
+        assert_eq!(founder.name(), "nccl");
+        let check = |transport: &dyn Transport, peers: &HostGroup| {
+            let sum = transport.all_reduce("", Tensor::ones([1], &Device::flex()), ReduceOp::Sum);
+            assert_eq!(sum.wait().unwrap().into_scalar::<f32>(), 2.0);
+            assert_eq!(transport.name(), name);
+            peers.barrier().unwrap();
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let peers = known.get().unwrap().clone().connect().unwrap();
+                let nccl = on_gpu(first + 1).filter(|_| has_nccl);
+                let joiner = Selection::start(&peers, TransportChoice::Auto, nccl).unwrap();
+                check(&*joiner, &peers);
+            });
+            let started = Instant::now();
+            while !peers.has_waiting_joiners() {
+                assert!(started.elapsed() < DEADLINE, "nobody came");
+                thread::sleep(Duration::from_millis(2));
+            }
+            founder.regroup().unwrap();
+            check(&*founder, &peers);
+        });
+    }
 }
