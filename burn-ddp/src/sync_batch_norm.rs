@@ -83,7 +83,7 @@ impl SyncBatchNorm {
 
         let (rank, ranks) = (self.group.rank(), self.group.world_size());
         let table = Tensor::zeros([ranks, channels, 3], (&own.device(), own.dtype()));
-        let table = table.slice_assign([rank..rank + 1], own);
+        let table = table.slice_assign(rank..rank + 1, own);
         let table = self.group.all_reduce_with_grad(table)?;
 
         let [counts, means, variances] = [0, 1, 2].map(|column| table.clone().narrow(2, column, 1));

@@ -27,6 +27,10 @@ enum Round {
     Second,
 }
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a tensor's handle is large, and there are few"
+)]
 enum Part {
     /// Too small to compress: it travels whole in the first round.
     Whole(Tensor<1>),

@@ -33,33 +33,31 @@ pub enum Sharding {
     AlreadySharded,
 }
 
+type Loader<O> = Arc<dyn DataLoader<O>>;
+
 pub(super) struct Feed<O> {
     /// The user's own, from which the spare is cut: slicing `whole` would change its shuffle.
-    source: Arc<dyn DataLoader<O>>,
-    whole: Arc<dyn DataLoader<O>>,
+    source: Loader<O>,
+    whole: Loader<O>,
     /// How often `whole` was gone through. Each pass advances its shuffle.
     passes: usize,
     sampled: Option<Arc<Sampled<O>>>,
     device: Device,
     /// For a rank and a world size. It is kept, because a new slice may repeat the last shuffle.
-    slice: Option<((usize, usize), Arc<dyn DataLoader<O>>)>,
-    spare: Option<Arc<dyn DataLoader<O>>>,
+    slice: Option<((usize, usize), Loader<O>)>,
+    spare: Option<Loader<O>>,
 }
 
 /// What one rank has left to do in an epoch.
 pub(super) struct Shard<O> {
-    loader: Arc<dyn DataLoader<O>>,
+    loader: Loader<O>,
     skipped_items: usize,
     /// The rank's turn among this many batches.
     turn: (usize, usize),
 }
 
 impl<O: Send + 'static> Feed<O> {
-    pub(super) fn new(
-        group: &ProcessGroup,
-        loader: &Arc<dyn DataLoader<O>>,
-        device: Device,
-    ) -> Self {
+    pub(super) fn new(group: &ProcessGroup, loader: &Loader<O>, device: Device) -> Self {
         Self {
             source: loader.clone(),
             whole: loader.to_device(&device),

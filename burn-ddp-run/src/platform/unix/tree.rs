@@ -7,6 +7,7 @@
 use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use super::check;
 use crate::plan::RUN_ID;
@@ -24,6 +25,7 @@ for _ in 1 2 3 4 5; do
   for file in $marked; do file=${file#/proc/}; kill -s KILL "${file%/environ}"; done
 done
 "#;
+const GUARDIAN_LIMIT: Duration = Duration::from_secs(20);
 
 /// Dropping it kills every process in it.
 pub(crate) struct ProcessTree {
@@ -51,7 +53,13 @@ impl Guardian {
 
 impl Drop for Guardian {
     fn drop(&mut self) {
-        // This closes the pipe first.
+        drop(self.0.stdin.take());
+        // Its search can block on any process of the user's that is stuck in the kernel.
+        let deadline = Instant::now() + GUARDIAN_LIMIT;
+        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
