@@ -1,10 +1,12 @@
 //! What can go wrong.
 
+use std::fmt;
+
 /// The result of a call that involves other ranks.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure of distributed training. Its message names the cause, the rank and what to try.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The group could not form, lost a rank, timed out, or its ranks made different calls.
@@ -60,6 +62,13 @@ pub enum Error {
     /// it to [`Ddp::recover`](crate::Ddp::recover).
     #[error("a process is joining the job: pass this error to `Ddp::recover`")]
     Joining,
+}
+
+/// The message, because this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -5,6 +5,7 @@ mod idx;
 mod model;
 
 use std::error::Error;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -14,7 +15,7 @@ use burn::optim::AdamConfig;
 use burn::train::metric::{AccuracyMetric, LossMetric};
 use burn::train::{Learner, SupervisedTraining};
 use burn_ddp::{
-    Compression, DdpConfig, DeviceChoice, Distributed, GroupConfig, Launch, Placement,
+    Compression, DdpConfig, DeviceChoice, Distributed, GroupConfig, Launch, LaunchError, Placement,
     ProcessGroup, SampledLoader,
 };
 use clap::{Parser, ValueEnum};
@@ -29,8 +30,8 @@ const BATCH_SIZE: usize = 32;
 #[derive(Parser)]
 struct Args {
     /// How many processes to start. Under a launcher, this one joins its group instead.
-    #[arg(long, default_value_t = 2)]
-    ranks: usize,
+    #[arg(long, default_value = "2")]
+    ranks: NonZeroUsize,
     /// How many times to go through the data.
     #[arg(long, default_value_t = 4)]
     epochs: usize,
@@ -52,7 +53,7 @@ struct Args {
     /// With `--min-ranks`, start a rank that died again, up to this many times in all.
     #[arg(long, value_name = "N", default_value_t = 0, requires = "min_ranks")]
     max_restarts: usize,
-    /// A Burn back end that was compiled in, such as flex, wgpu or cuda.
+    /// A Burn back end: flex, or one that `--features` has compiled in, such as wgpu or cuda.
     #[arg(long)]
     device: Option<DeviceChoice>,
     /// Compress gradients.
@@ -77,7 +78,9 @@ fn main() -> ExitCode {
     result.map_or_else(
         |error| {
             eprintln!("error: {error}");
-            ExitCode::FAILURE
+            error
+                .downcast_ref::<LaunchError>()
+                .map_or(ExitCode::FAILURE, |error| error.exit_code().into())
         },
         |()| ExitCode::SUCCESS,
     )
@@ -85,7 +88,7 @@ fn main() -> ExitCode {
 
 /// Runs this program again, once for each rank.
 fn start_ranks(args: &Args) -> Result<(), Box<dyn Error>> {
-    let mut launch = Launch::new(args.ranks).with_max_restarts(args.max_restarts);
+    let mut launch = Launch::new(args.ranks.get()).with_max_restarts(args.max_restarts);
     if let Some(min_ranks) = args.min_ranks {
         launch = launch.with_min_ranks(min_ranks);
     }

@@ -11,6 +11,7 @@ mod broadcast;
 mod buffers;
 mod dropping;
 mod hooks;
+mod samplers;
 mod tracked_tensors;
 
 mod accumulation;

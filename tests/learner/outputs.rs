@@ -7,7 +7,8 @@ use burn::train::metric::{AurocMetric, ClassReduction, LossMetric};
 
 use crate::common::Job;
 use crate::common::models::loader;
-use crate::{across, mlp, sgd, trained};
+use crate::models::Spy;
+use crate::{across, in_folder, mlp, sgd, trained, training};
 
 #[test]
 fn only_the_first_rank_shows_and_writes() {
@@ -47,5 +48,21 @@ fn only_the_first_rank_shows_and_writes() {
         fs::read_to_string(folder(0).join("experiment.log"))
             .unwrap()
             .contains("cannot be merged")
+    );
+}
+
+#[test]
+fn a_folder_that_cannot_be_written_fails_every_rank_before_training() {
+    let (errors, _) = in_folder(2, |group, folder| {
+        let file = folder.join(format!("file {}", group.rank()));
+        fs::write(&file, []).unwrap();
+        let training = training(&file, loader(0..4, 2), loader(0..4, 2));
+        let result = across(group, &file, training).launch(sgd(Spy::new()));
+        assert!(result.model.batches().is_empty());
+        result.error.unwrap().to_string()
+    });
+    assert!(
+        errors.iter().all(|error| error.contains("file 0")),
+        "{errors:?}"
     );
 }

@@ -6,10 +6,12 @@ use crate::{ProcessGroup, ReduceOp, Result};
 ///
 /// A rank that has run out of data should replay any real batch at weight 0. It then runs the
 /// same code as the others, and neither its gradients nor its batch-norm statistics count.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Batch<T> {
     item: Option<T>,
     weight: f64,
+    /// The number of ranks that a sampler dealt this among, and a hash of that sampler.
+    pub(crate) dealer: Option<(usize, u64)>,
 }
 
 impl<T> Batch<T> {
@@ -18,6 +20,7 @@ impl<T> Batch<T> {
         Self {
             item: Some(item),
             weight,
+            dealer: None,
         }
     }
 
@@ -27,6 +30,7 @@ impl<T> Batch<T> {
         Self {
             item: None,
             weight: 0.0,
+            dealer: None,
         }
     }
 
@@ -45,6 +49,7 @@ impl<T> Batch<T> {
         Batch {
             item: self.item.map(convert),
             weight: self.weight,
+            dealer: self.dealer,
         }
     }
 
@@ -83,6 +88,7 @@ impl ProcessGroup {
             Some(Ok(batch.unwrap_or_else(|| Batch {
                 item: spare.clone(),
                 weight: 0.0,
+                dealer: None,
             })))
         })
     }

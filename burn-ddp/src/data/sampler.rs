@@ -35,7 +35,7 @@ pub struct Sampler {
 
 impl Sampler {
     /// Shuffles `len` items anew for each epoch, across ranks. `batch_size` is per rank, and
-    /// at least 1. Every rank must use the same three numbers.
+    /// 0 counts as 1. A step fails unless every rank uses the same three numbers.
     pub fn shuffled(len: usize, batch_size: usize, seed: u64) -> Self {
         Self {
             len,
@@ -97,11 +97,17 @@ impl Sampler {
         let own: Vec<usize> = even_part(count, rank, ranks)
             .map(|offset| self.index(epoch, item + offset))
             .collect();
-        let batch = match (count, own.len()) {
+        let mut batch = match (count, own.len()) {
             (0, _) => Batch::empty(),
             (_, 0) => Batch::new(vec![self.index(epoch, item)], 0.0),
             (_, len) => Batch::new(own, len as f64),
         };
+        let numbers = [
+            self.len as u64,
+            self.batch_size as u64,
+            self.seed.map_or(0, |seed| mix(&[seed])),
+        ];
+        batch.dealer = Some((ranks, mix(&numbers)));
         match item + count {
             item if item < self.len => (batch, Position { epoch, item }),
             _ => (batch, Position::at_epoch(epoch + 1)),

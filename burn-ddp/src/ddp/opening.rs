@@ -13,6 +13,8 @@ use crate::{Error, Result};
 #[repr(C)]
 struct Opening {
     layout: u64,
+    /// A hash of the sampler that dealt the batch, or 0.
+    sampler: u64,
     total_weight: f64,
     last_weight: f64,
     got_signal: u8,
@@ -37,11 +39,13 @@ impl Ddp {
         model: &mut M,
         mut inventory: Inventory,
         weight: f64,
+        sampler: u64,
         scale: f64,
     ) -> Result<Opened> {
         let mut changes = self.changed_buffers(&inventory, true)?;
         let own = Opening {
             layout: inventory.layout,
+            sampler,
             total_weight: lock(&self.reducer).accumulated.weight + weight,
             last_weight: weight,
             got_signal: self.got_signal().into(),
@@ -70,6 +74,7 @@ impl Ddp {
         if all.iter().any(|rank| rank.layout != own.layout) {
             replica::compare(&self.group, &inventory)?;
         }
+        ensure_one_sampler(&all)?;
         let shares = Shares {
             totals: all.iter().map(|rank| rank.total_weight).collect(),
             lasts: all.iter().map(|rank| rank.last_weight).collect(),
@@ -122,5 +127,18 @@ impl Ddp {
             .extend((0..inventory.entries.len()).filter(|&index| changes.contains(index)));
         self.copy_from(source, model, inventory, |index| changes.contains(index))?;
         self.mark_synced(model)
+    }
+}
+
+/// Samplers that differ would repeat some items and drop others.
+fn ensure_one_sampler(all: &[Opening]) -> Result<()> {
+    let mut dealt = (0..all.len()).filter(|&rank| all[rank].sampler != 0);
+    let first = dealt.next().unwrap_or(0);
+    match dealt.find(|&rank| all[rank].sampler != all[first].sampler) {
+        None => Ok(()),
+        Some(other) => Err(Error::Mismatch(format!(
+            "the samplers of rank {first} and rank {other} differ: give all ranks the same length, \
+             batch size and seed; the sampler shards by itself"
+        ))),
     }
 }

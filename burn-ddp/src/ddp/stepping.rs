@@ -74,12 +74,18 @@ impl Ddp {
     ) -> Result<GradientsParams> {
         self.ensure_aligned()?;
         let weight = batch.weight();
+        let dealer = batch
+            .dealer
+            .filter(|(ranks, _)| *ranks == self.group.world_size());
+        let sampler = dealer.map_or(0, |(_, sampler)| sampler);
         let body = |model: &M| {
             batch
                 .into_item()
                 .map_or_else(GradientsParams::new, |item| body(model, item))
         };
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.run(place, model, weight, body)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.run(place, model, weight, sampler, body)
+        }));
         match outcome {
             Ok(result) => self
                 .group
@@ -104,6 +110,7 @@ impl Ddp {
         place: MicroBatch,
         model: &mut M,
         weight: f64,
+        sampler: u64,
         body: impl FnOnce(&M) -> GradientsParams,
     ) -> Result<GradientsParams> {
         self.validate(weight)?;
@@ -124,7 +131,8 @@ impl Ddp {
         let mut inventory = Inventory::of(model)?;
         let (mut shares, mut timeline_writer) = (None, None);
         if let MicroBatch::Last { scale } = place {
-            let opened = meter.waiting(|| self.open_step(model, inventory, weight, scale))?;
+            let opened =
+                meter.waiting(|| self.open_step(model, inventory, weight, sampler, scale))?;
             (inventory, shares) = (opened.inventory, Some(opened.shares));
             timeline_writer = opened.timeline_writer;
         }

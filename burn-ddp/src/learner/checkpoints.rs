@@ -122,13 +122,35 @@ impl Checkpoints {
         }
     }
 
+    /// Fails now, and not after an epoch, if the folder cannot be written.
+    pub(super) fn ensure_writable(&self) -> Result<()> {
+        let probe = self.directory.join(format!("probe-{}", std::process::id()));
+        fs::create_dir_all(&self.directory)
+            .and_then(|()| fs::write(&probe, []))
+            .and_then(|()| fs::remove_file(&probe))
+            .map_err(|error| {
+                let folder = self.directory.display();
+                Error::State(format!(
+                    "cannot write to {folder}: {error}; choose another folder"
+                ))
+            })
+    }
+
     pub(super) fn missing(&self, epoch: usize) -> Error {
         let [path, ..] = self.record_paths(&epoch.to_string());
-        problem(
-            "find",
-            &path,
-            "no rank has all the files of that epoch; try `resume_latest`",
-        )
+        let names: BTreeSet<_> = self
+            .complete()
+            .into_iter()
+            .map(|found| found.name)
+            .collect();
+        let cause = format!(
+            "no rank has all the files of that epoch; this one has the checkpoints {names:?}"
+        );
+        problem("find", &path, cause)
+    }
+
+    pub(super) fn unloadable(&self, name: &str, cause: Error) -> Error {
+        problem("load", &self.directory.join(format!("*-{name}.bpk")), cause)
     }
 
     /// The number of finished epochs in the newest checkpoint.

@@ -16,10 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::train::logger::MetricLogger;
-use burn::train::metric::Adaptor;
 use burn::train::{
-    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep,
-    TrainingStrategy,
+    Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep, TrainingStrategy,
 };
 
 pub use feed::Sharding;
@@ -155,10 +153,7 @@ impl<M: LearnerModel> DistributedTraining<M> {
     }
 
     /// Trains. A failure on any rank comes back in the result's `error` on all.
-    pub fn launch(self, learner: Learner<M>) -> LearningResult<M>
-    where
-        <M as InferenceStep>::Output: Adaptor<()>,
-    {
+    pub fn launch(self, learner: Learner<M>) -> LearningResult<M> {
         let Self {
             mut training,
             directory,
@@ -176,7 +171,8 @@ impl<M: LearnerModel> DistributedTraining<M> {
         training
             .with_application_logger(Some(Box::new(ExperimentLog::new(&directory, &lead))))
             .with_metric_logger(recorder.clone())
-            .metric_valid(recorder.clone())
+            // Validation is merged after it ends, so its line is drawn during the next epoch.
+            .metric_train(recorder.clone())
             .with_custom_checkpointers(
                 checkpoints.clone(),
                 checkpoints.clone(),

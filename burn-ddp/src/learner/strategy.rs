@@ -51,7 +51,12 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy<M> {
         components
             .summary
             .take_if(|_| !self.0.outputs.lead.is_ours());
-        self.0.train(learner, train, valid, components)
+        let result = self.0.train(learner, train, valid, components);
+        // A program that forgets to look at the result must not fail in silence.
+        if let Some(error) = &result.error {
+            crate::support::warn(&format!("training failed: {error}"));
+        }
+        result
     }
 
     fn fit(

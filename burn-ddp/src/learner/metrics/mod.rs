@@ -170,6 +170,7 @@ impl Recorder {
                 .collect();
             state.dashboard_line = format!("epoch {epoch}: {}", shown.join(", "));
         }
+        tracing::info!("epoch {epoch}, {split}, all ranks: {values:?}");
         state.history.insert(key(split, *epoch), values.clone());
         let is_new = |name: &&String| state.warned.insert(format!("{split} {name}"));
         merged.unmergeable.iter().filter(is_new).cloned().collect()

@@ -106,6 +106,9 @@ pub(super) fn train<M: LearnerModel>(
 impl<M: LearnerModel> Run<'_, M> {
     fn start(&mut self, model: M) -> Result<()> {
         self.keep_model(model)?;
+        if self.outputs.lead.is_ours() {
+            self.outputs.checkpoints.ensure_writable()?;
+        }
         self.flush();
         if self.settings.split_validation
             && !self

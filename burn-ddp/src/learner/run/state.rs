@@ -34,12 +34,14 @@ impl<M: LearnerModel> Run<'_, M> {
         };
         self.saved_at = newest.unwrap_or(0);
         let name = found.map(|found| found.name).unwrap_or_default();
-        let bytes = self
-            .group
-            .share_bytes("checkpoint", source, || encode(&checkpoints.read(&name)?))?;
-        let (records, manifest): (Records, Option<Manifest>) = decode(&bytes)?;
+        let bytes = self.group.share_bytes("checkpoint", source, || {
+            encode(&(checkpoints.read(&name)?, &name))
+        })?;
+        let ((records, manifest), name): ((Records, Option<Manifest>), String) = decode(&bytes)?;
         drop(bytes);
-        records.load_into(self.learner)?;
+        records
+            .load_into(self.learner)
+            .map_err(|error| checkpoints.unloadable(&name, error))?;
 
         if let Resume::Epoch(epoch) = resume {
             self.position = Position::at_epoch(epoch);
