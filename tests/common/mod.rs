@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use job::{Ending, Job, Processes, on_processes};
 pub use spy::{Spy, on_backward};
-pub use threads::{on_threads, on_threads_with};
+pub use threads::{on_threads, on_threads_with, pass_barrier};
 pub use values::*;
 
 /// Generous, because tests may share a slow machine. It only has to end a hang.

@@ -1,7 +1,7 @@
 //! Ranks as threads of this process, on real sockets. They share the device's random stream.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Instant;
 
 use burn_ddp::{GroupConfig, HostGroup, Placement, ProcessGroup};
@@ -23,10 +23,17 @@ pub fn on_threads_with<T: Send + 'static>(
 ) -> Vec<T> {
     let patient = |config: GroupConfig| configure(config.with_heartbeat_timeout(DEADLINE));
     let (run, (sender, receiver)) = (Arc::new(rank), mpsc::channel());
+    let formed = Arc::new(Barrier::new(ranks));
     for peers in HostGroup::local_with(ranks, patient).unwrap() {
         let (run, sender, rank) = (run.clone(), sender.clone(), peers.rank());
+        let formed = formed.clone();
         std::thread::spawn(move || {
-            let run = || run(ProcessGroup::new(peers, Placement::from_env().unwrap()).unwrap());
+            let run = || {
+                let group = ProcessGroup::new(peers, Placement::from_env().unwrap()).unwrap();
+                // A rank that fails at once must not cut that call short on a slower one.
+                formed.wait();
+                run(group)
+            };
             sender
                 .send((rank, catch_unwind(AssertUnwindSafe(run))))
                 .ok();
@@ -41,4 +48,10 @@ pub fn on_threads_with<T: Send + 'static>(
     let mut results: Vec<_> = (0..ranks).map(next).collect();
     results.sort_by_key(|(rank, _)| *rank);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Makes sure that all ranks are past their earlier calls, before one fails on purpose. That
+/// failure may cut the barrier itself short on a slower rank.
+pub fn pass_barrier(group: &ProcessGroup) {
+    let _ = group.barrier();
 }

@@ -154,7 +154,7 @@ fn ranks_that_step_two_models_in_different_orders_get_an_error() {
     at_each_size(|group| {
         let wrap = || Ddp::new(&group, layers(1, 0, &device()), DdpConfig::new()).unwrap();
         let mut twins = [wrap(), wrap()];
-        group.barrier().unwrap();
+        crate::common::pass_barrier(&group);
         let (ddp, model) = &mut twins[group.rank() % 2];
         let outcome = ddp.step(model, |model| straight(model, &[1]));
         let text = outcome.unwrap_err().to_string();

@@ -67,7 +67,7 @@ fn a_weight_that_makes_no_sense_is_an_error_on_every_rank() {
     for weight in [-1.0, f64::NAN] {
         at_each_size(move |group| {
             let (mut ddp, mut model) = wrapped(&group, 1);
-            group.barrier().unwrap();
+            crate::common::pass_barrier(&group);
             let own = Batch::new((), if group.rank() == 1 { weight } else { 1.0 });
             let outcome = ddp.step_on(&mut model, own, |_, ()| GradientsParams::new());
             let text = outcome.unwrap_err().to_string();
