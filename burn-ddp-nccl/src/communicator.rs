@@ -104,10 +104,17 @@ impl Communicator {
         }
         let (reply, outcome) = mpsc::channel();
         let requests = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
-        if let (Some(requests), Ok(())) = (&*requests, self.watch.check()) {
-            let bytes = collective.bytes_sent(buffer.bytes(), self.watch.world_size);
-            self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
-            let agreement = self.agree(&description, &mut buffer);
+        if let Some(requests) = &*requests {
+            let agreement = match self.watch.check() {
+                Ok(()) => {
+                    let bytes = collective.bytes_sent(buffer.bytes(), self.watch.world_size);
+                    self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
+                    self.agree(&description, &mut buffer)
+                }
+                // The worker still takes the buffer, and frees it after the abort. Freed here, it
+                // would wait for a kernel that may hang.
+                Err(_) => self.watch.group.submit(|_| Ok(())),
+            };
             let call = Call {
                 collective,
                 description: description.clone(),
