@@ -1,5 +1,6 @@
 //! Ordered streams of bytes between two ranks. The algorithms see nothing else.
 
+mod inbox;
 mod segment;
 mod shared;
 mod tcp;

@@ -4,14 +4,12 @@ use std::io::{self, IoSlice, Read, Write};
 
 use mio::{Interest, Registry, Token, net::TcpStream};
 
-use super::{Link, MAX_PEEK, Wants, attempt, copy_out};
+use super::{Link, MAX_PEEK, Wants, attempt, copy_out, inbox::Inbox};
 
-/// Bytes per system call: enough to pay for the call, few enough to stay in the shared cache.
+/// Bytes per write: enough to pay for the call, few enough to stay in the shared cache.
 const PIECE: usize = 1 << 20;
 /// A read this long goes straight to its destination.
 const DIRECT_READ: usize = 4 << 10;
-/// The most that is kept of messages which nobody has asked to receive yet.
-const MAX_HOARD: usize = 1 << 30;
 /// The most that a sleeper lets arrive before it wakes.
 const LOW_WATER: usize = 512 << 10;
 /// A wake-up makes the lane try its links again, so it need not know which one stirred.
@@ -21,9 +19,7 @@ pub(crate) struct TcpLink {
     stream: TcpStream,
     interest: Interest,
     low_water: usize,
-    buffer: Vec<u8>,
-    start: usize,
-    end: usize,
+    inbox: Inbox,
 }
 
 impl TcpLink {
@@ -33,23 +29,8 @@ impl TcpLink {
             stream,
             interest: Interest::READABLE,
             low_water: 1,
-            buffer: Vec::new(),
-            start: 0,
-            end: 0,
+            inbox: Inbox::default(),
         })
-    }
-
-    fn read_more(&mut self) -> io::Result<usize> {
-        let count = attempt(|| self.stream.read(&mut self.buffer[self.end..]))?;
-        self.end += count;
-        Ok(count)
-    }
-
-    fn move_to_front(&mut self) {
-        if self.start > 0 {
-            self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
-        }
     }
 }
 
@@ -64,27 +45,21 @@ impl Link for TcpLink {
     }
 
     fn peek(&mut self, least: usize) -> io::Result<&[u8]> {
-        while self.end - self.start < least {
-            self.move_to_front();
-            if self.buffer.is_empty() {
-                self.buffer = vec![0; PIECE];
-            } else if self.buffer.len() > PIECE {
-                self.buffer.truncate(PIECE);
-                self.buffer.shrink_to_fit();
-            }
-            if self.read_more()? == 0 {
+        while self.inbox.unread().len() < least {
+            let read = |into: &mut [u8]| attempt(|| self.stream.read(into));
+            if self.inbox.refill(read)? == 0 {
                 return Ok(&[]);
             }
         }
-        Ok(&self.buffer[self.start..self.end])
+        Ok(self.inbox.unread())
     }
 
     fn consume(&mut self, count: usize) {
-        self.start += count;
+        self.inbox.consume(count);
     }
 
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.start == self.end && into.len() >= DIRECT_READ {
+        if self.inbox.unread().is_empty() && into.len() >= DIRECT_READ {
             return attempt(|| self.stream.read(into));
         }
         copy_out(self, into)
@@ -103,7 +78,9 @@ impl Link for TcpLink {
             self.interest = interest;
         }
         // The caller's last try may take in a few bytes that it cannot use yet, and still sleep.
-        let missing = wants.due.saturating_sub(self.end - self.start + MAX_PEEK);
+        let missing = wants
+            .due
+            .saturating_sub(self.inbox.unread().len() + MAX_PEEK);
         let low_water = missing.clamp(1, LOW_WATER);
         if low_water != self.low_water && set_low_water(&self.stream, low_water) {
             self.low_water = low_water;
@@ -112,13 +89,9 @@ impl Link for TcpLink {
     }
 
     fn hoard(&mut self) -> bool {
-        if self.end == self.buffer.len() {
-            self.move_to_front();
-            let length = (self.end + PIECE).min(MAX_HOARD);
-            self.buffer.resize(length.max(self.buffer.len()), 0);
-        }
+        let read = |into: &mut [u8]| attempt(|| self.stream.read(into));
         // A broken link is reported by the receive that needs it.
-        self.end < self.buffer.len() && self.read_more().is_ok_and(|count| count > 0)
+        self.inbox.hoard(read).is_ok_and(|count| count > 0)
     }
 }
 

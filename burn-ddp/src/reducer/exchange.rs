@@ -115,10 +115,14 @@ impl Exchange {
                 let own = self.own_mean(entry, take(entry));
                 own.unwrap_or_else(|| setting.inventory.entries[entry].zeros())
             });
+            let tensor = pack(gradients);
             // Scaled before the sum, which could otherwise overflow a half-precision type.
-            let tensor = scaled(pack(gradients), setting.shares.factor(own_weight));
-            let reduction = match &mut reducer.hook {
-                None => Reduction::Sum(tensor),
+            let weighed = |tensor| scaled(tensor, setting.shares.factor(own_weight));
+            let stage = match &mut reducer.hook {
+                None if setting.shares.is_exact_mean(tensor.dtype()) => {
+                    self.send(index, Collective::AllReduce(ReduceOp::Mean), tensor)
+                }
+                None => self.start(index, Reduction::Sum(weighed(tensor)))?,
                 Some(hook) => {
                     let bucket = GradBucket {
                         index,
@@ -126,12 +130,11 @@ impl Exchange {
                         step: setting.step,
                         backward: self.backward,
                         params: bucket.params.clone(),
-                        tensor,
+                        tensor: weighed(tensor),
                     };
-                    hook.reduce(bucket, &mut reducer.hook_state)
+                    self.start(index, hook.reduce(bucket, &mut reducer.hook_state))?
                 }
             };
-            let stage = self.start(index, reduction)?;
             self.launched.push(stage);
         }
         Ok(())
@@ -151,22 +154,26 @@ impl Exchange {
     }
 
     fn start(&self, index: usize, reduction: Reduction) -> Result<Stage> {
+        Ok(match reduction {
+            Reduction::Sum(tensor) => {
+                self.send(index, Collective::AllReduce(ReduceOp::Sum), tensor)
+            }
+            Reduction::Gather(tensor) => self.send(index, Collective::AllGather, tensor),
+            Reduction::Done(tensor) => {
+                Stage::Done(self.fit(index, self.setting.group.detach(tensor))?)
+            }
+        })
+    }
+
+    fn send(&self, index: usize, call: Collective, tensor: Tensor<1>) -> Stage {
         let Setting { group, step, .. } = &*self.setting;
-        let label = format!(
-            "bucket {} of {}, step {step}",
-            index + 1,
-            self.bucket_count()
-        );
-        let send = |call: Collective, tensor: Tensor<1>| Stage::Sent {
+        let count = self.bucket_count();
+        let label = format!("bucket {} of {count}, step {step}", index + 1);
+        Stage::Sent {
             at: Instant::now(),
             bytes: tensor.dims()[0] * tensor.dtype().size(),
             pending: call.start(&**group.transport(), &label, group.detach(tensor)),
-        };
-        Ok(match reduction {
-            Reduction::Sum(tensor) => send(Collective::AllReduce(ReduceOp::Sum), tensor),
-            Reduction::Gather(tensor) => send(Collective::AllGather, tensor),
-            Reduction::Done(tensor) => Stage::Done(self.fit(index, group.detach(tensor))?),
-        })
+        }
     }
 
     /// Makes what came back for a bucket fit its parameters.

@@ -1,5 +1,7 @@
 //! How much each rank's batches count in a step.
 
+use burn::tensor::DType;
+
 /// The weights of one step, as all ranks agreed on them.
 #[derive(Clone, Debug)]
 pub(crate) struct Shares {
@@ -23,6 +25,16 @@ impl Shares {
     /// The [`factor`](Self::factor) of the last micro-batches of `ranks` together.
     pub(super) fn factor_of_lasts(&self, ranks: &[usize]) -> f64 {
         self.factor(ranks.iter().map(|&rank| self.lasts[rank]).sum())
+    }
+
+    /// Whether the transport's mean gives the bits that scaling and summing would, and so saves a
+    /// pass over the gradients. Dividing by a power of two is exact, before the sum or after it.
+    pub(super) fn is_exact_mean(&self, dtype: DType) -> bool {
+        let ranks = self.totals.len();
+        matches!(dtype, DType::F32 | DType::F64)
+            && ranks.is_power_of_two()
+            && self.totals.iter().all(|total| *total == self.totals[0])
+            && self.factor(self.totals[0]) == 1.0 / ranks as f64
     }
 
     /// The lowest rank that had data, whose buffers all ranks take.

@@ -1,0 +1,117 @@
+//! Bytes that have been read from a socket and not yet used.
+
+use std::io;
+
+/// Bytes per read: enough to pay for the call, few enough to stay in a core's own cache.
+const PIECE: usize = 256 << 10;
+/// The most that is kept of messages which nobody has asked to receive yet.
+const MAX_HOARD: usize = 1 << 30;
+const PAGE: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Inbox {
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    pub fn consume(&mut self, count: usize) {
+        self.start += count;
+    }
+
+    /// Adds what one `read` gives to the few bytes that are left, and returns how many it added.
+    pub fn refill(
+        &mut self,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.make_room(PIECE);
+        self.append(read)
+    }
+
+    /// Like [`refill`](Self::refill), however much is unread. It adds nothing once it is full.
+    pub fn hoard(
+        &mut self,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        if self.end == self.buffer.len() {
+            let unread = self.unread().len();
+            if unread >= MAX_HOARD {
+                return Ok(0);
+            }
+            self.make_room((2 * unread).clamp(PIECE, MAX_HOARD));
+        }
+        self.append(read)
+    }
+
+    fn append(&mut self, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> io::Result<usize> {
+        let count = read(&mut self.buffer[self.end..])?;
+        self.end += count;
+        Ok(count)
+    }
+
+    /// Moves the unread bytes to the front of a buffer that holds at least `capacity`, which is
+    /// more than they need.
+    fn make_room(&mut self, capacity: usize) {
+        let unread = self.start..self.end;
+        if self.buffer.len() == capacity + PAGE {
+            self.start = middle_of_a_page(&self.buffer);
+            if self.start != unread.start {
+                self.buffer.copy_within(unread.clone(), self.start);
+            }
+        } else {
+            let old = std::mem::replace(&mut self.buffer, vec![0; capacity + PAGE]);
+            self.start = middle_of_a_page(&self.buffer);
+            self.buffer[self.start..][..unread.len()].copy_from_slice(&old[unread.clone()]);
+        }
+        self.end = self.start + unread.len();
+    }
+}
+
+/// The kernel's data tends to start on a page, and glibc's large blocks 16 bytes into one. AMD's
+/// Zen 3 copies twenty times slower to a place that is 1 to 31 bytes further into its page.
+fn middle_of_a_page(buffer: &[u8]) -> usize {
+    (PAGE / 2).wrapping_sub(buffer.as_ptr().addr()) % PAGE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_come_out_in_order_as_it_grows_and_shrinks() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let stream: Vec<u8> = (0..16 * PIECE).map(|_| random.u8(..)).collect();
+        let (mut inbox, mut given, mut taken, mut most) = (Inbox::default(), 0, 0, 0);
+        while taken < stream.len() {
+            let offered = random.usize(..PIECE).min(stream.len() - given);
+            let read = |into: &mut [u8]| {
+                assert!(!into.is_empty(), "a read of nothing looks like the end");
+                let count = offered.min(into.len());
+                into[..count].copy_from_slice(&stream[given..][..count]);
+                Ok(count)
+            };
+            given += match inbox.unread().len() {
+                0..32 => inbox.refill(read).unwrap(),
+                _ => inbox.hoard(read).unwrap(),
+            };
+            assert_eq!(inbox.unread(), &stream[taken..given]);
+            let unread = given - taken;
+            most = most.max(unread);
+            let count = match random.u8(..8) {
+                0 => unread.saturating_sub(random.usize(..32)),
+                _ => random.usize(..=unread.min(1000)),
+            };
+            inbox.consume(count);
+            taken += count;
+        }
+        assert!(most > 2 * PIECE);
+        inbox.refill(|_| Ok(0)).unwrap();
+        assert_eq!(inbox.buffer.len(), PIECE + PAGE);
+        assert_eq!(inbox.unread().as_ptr().addr() % PAGE, PAGE / 2);
+    }
+}
