@@ -2,8 +2,8 @@
 
 use std::io;
 
-/// Bytes per read: enough to pay for the call, few enough to stay in a core's own cache.
-const PIECE: usize = 256 << 10;
+use super::tcp::PIECE;
+
 /// The most that is kept of messages which nobody has asked to receive yet.
 const MAX_HOARD: usize = 1 << 30;
 const PAGE: usize = 4096;

@@ -6,8 +6,8 @@ use mio::{Interest, Registry, Token, net::TcpStream};
 
 use super::{Link, MAX_PEEK, Wants, attempt, copy_out, inbox::Inbox};
 
-/// Bytes per write: enough to pay for the call, few enough to stay in the shared cache.
-const PIECE: usize = 1 << 20;
+/// Bytes per system call: enough to pay for the call, few enough to stay in the shared cache.
+pub(super) const PIECE: usize = 1 << 20;
 /// A read this long goes straight to its destination.
 const DIRECT_READ: usize = 4 << 10;
 /// The most that a sleeper lets arrive before it wakes.

@@ -1,5 +1,6 @@
 //! Access to a parameter's own node, the leaf where Burn looks for its gradient.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -14,6 +15,9 @@ use burn::prelude::*;
 use super::Gradients;
 use super::ops::{Decorator, from_flat, into_flat};
 use crate::support::lock;
+
+/// A node on the tape costs far more than one more parent does.
+const PROBE_PARENTS: usize = 32;
 
 /// A trainable parameter, for the length of one step.
 pub(crate) struct Leaf {
@@ -53,11 +57,13 @@ pub(crate) fn open_leaves(
     parameters: impl Iterator<Item = DispatchTensor>,
 ) -> Vec<Leaf> {
     let sink = LeafSink::default();
-    let chain = parameters.fold(root.clone().into_dispatch(), |chain, leaf| {
-        Dispatch::probe(chain, leaf, sink.clone())
-    });
+    let mut chain = root.clone().into_dispatch();
+    let mut parameters = parameters.peekable();
+    while let Some(leaf) = parameters.next() {
+        chain = Dispatch::probe(chain, leaf, parameters.peek().is_none(), sink.clone());
+    }
     Tensor::<1>::from_dispatch(chain).backward();
-    let nodes = std::mem::take(&mut *lock(&sink.0));
+    let nodes = std::mem::take(&mut lock(&sink.0).opened);
     let leaves = nodes.into_iter().rev().map(|node| Leaf {
         idle_references: node.references(),
         node,
@@ -95,7 +101,31 @@ where
 }
 
 #[derive(Clone, Default)]
-pub(super) struct LeafSink(Arc<Mutex<Vec<Box<dyn Node>>>>);
+pub(super) struct LeafSink(Arc<Mutex<Probing>>);
+
+#[derive(Default)]
+struct Probing {
+    /// The leaves that wait for the next probe, in a `Vec` of the back end's own tensors.
+    waiting: Option<Box<dyn Any + Send>>,
+    /// Last first.
+    opened: Vec<Box<dyn Node>>,
+}
+
+impl LeafSink {
+    /// Keeps `leaf` until there are enough for a probe, whose last parent is the probe before it.
+    /// All leaves are on one device, and so of one type.
+    pub(super) fn batch<T: Send + 'static>(&self, leaf: T, is_last: bool) -> Option<Vec<T>> {
+        let waiting = &mut lock(&self.0).waiting;
+        let earlier = waiting.take().and_then(|leaves| leaves.downcast().ok());
+        let mut leaves: Box<Vec<T>> = earlier.unwrap_or_default();
+        leaves.push(leaf);
+        if is_last || leaves.len() == PROBE_PARENTS - 1 {
+            return Some(*leaves);
+        }
+        *waiting = Some(leaves);
+        None
+    }
+}
 
 impl fmt::Debug for LeafSink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -106,16 +136,22 @@ impl fmt::Debug for LeafSink {
 #[derive(Debug)]
 pub(super) struct Probe;
 
-impl<B: Backend> Backward<B, 2> for Probe
+impl<B: Backend> Backward<B, PROBE_PARENTS> for Probe
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    type State = (FloatTensor<Autodiff<B>>, LeafSink);
+    type State = (Vec<FloatTensor<Autodiff<B>>>, LeafSink);
 
-    fn backward(self, ops: Ops<Self::State, 2>, _: &mut Gradients, _: &mut Checkpointer) {
-        let (tensor, sink) = ops.state;
-        if let [_, Some(node)] = ops.parents {
-            lock(&sink.0).push(Box::new(TypedNode::<B, _> { tensor, node }));
+    fn backward(
+        self,
+        ops: Ops<Self::State, PROBE_PARENTS>,
+        _: &mut Gradients,
+        _: &mut Checkpointer,
+    ) {
+        let (tensors, sink) = ops.state;
+        let nodes = &mut lock(&sink.0).opened;
+        for (tensor, node) in tensors.into_iter().zip(ops.parents).rev() {
+            nodes.extend(node.map(|node| Box::new(TypedNode::<B, _> { tensor, node }) as _));
         }
     }
 }

@@ -8,16 +8,14 @@ mod ladder;
 mod leaf;
 mod ops;
 
-use std::sync::Arc;
-
 use burn::backend::Dispatch;
 use burn::prelude::*;
 
 pub(crate) use burn::backend::autodiff::grads::Gradients;
 pub(crate) use ladder::Ladder;
 pub(crate) use leaf::{Leaf, open_leaves};
-pub(crate) use ops::Backprop;
-use ops::{Callback, Decorator};
+use ops::Decorator;
+pub(crate) use ops::{Backprop, Callback};
 
 /// Records a node that has the value of `value`, but `parents` in place of its history.
 /// Backward calls `on_backward` when it gets there.
@@ -30,8 +28,34 @@ pub(crate) fn record<const D: usize>(
         value.into_dispatch(),
         parents.0.into_dispatch(),
         parents.1.into_dispatch(),
-        Callback(Arc::new(on_backward)),
+        Callback::new(on_backward),
     ))
+}
+
+/// Makes nodes of depth 1, which run after all deeper ones. Each node that hangs from an anchor
+/// has its own, because a backward consumes the nodes it runs and a step may hold several.
+pub(crate) struct Anchors {
+    /// The leaf that they all hang from.
+    pub(crate) root: Tensor<1>,
+    pub(crate) on_backward: Callback,
+}
+
+impl Anchors {
+    /// Like [`record`], with a new anchor and `rung` as the parents.
+    pub(crate) fn record<const D: usize>(
+        &self,
+        value: Tensor<D>,
+        rung: Tensor<1>,
+        on_backward: impl Fn(&mut dyn Backprop) + Send + Sync + 'static,
+    ) -> Tensor<D> {
+        Tensor::from_dispatch(Dispatch::record_anchored(
+            value.into_dispatch(),
+            self.root.clone().into_dispatch(),
+            rung.into_dispatch(),
+            self.on_backward.clone(),
+            Callback::new(on_backward),
+        ))
+    }
 }
 
 /// The tensor's node on the tape, if it has autodiff. Clones share it, and nothing else does.

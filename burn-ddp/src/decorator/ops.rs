@@ -10,7 +10,7 @@ use burn::backend::Cube;
 use burn::backend::Flex;
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
-use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
+use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor, TensorMetadata,
@@ -31,9 +31,16 @@ pub(crate) trait Backprop {
     fn gradients(&mut self) -> &mut Gradients;
 }
 
+/// What backward calls when it reaches a node of ours.
 #[derive(Clone)]
-pub(super) struct Callback(pub(super) Arc<CallbackFn>);
+pub(crate) struct Callback(Arc<CallbackFn>);
 type CallbackFn = dyn Fn(&mut dyn Backprop) + Send + Sync;
+
+impl Callback {
+    pub(crate) fn new(on_backward: impl Fn(&mut dyn Backprop) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(on_backward))
+    }
+}
 
 impl fmt::Debug for Callback {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -58,12 +65,24 @@ pub(super) trait Decorator: Backend {
         value
     }
 
+    fn record_anchored(
+        value: FloatTensor<Self>,
+        root: FloatTensor<Self>,
+        rung: FloatTensor<Self>,
+        on_anchor: Callback,
+        callback: Callback,
+    ) -> FloatTensor<Self> {
+        drop((root, rung, on_anchor, callback));
+        value
+    }
+
     fn probe(
         chain: FloatTensor<Self>,
         leaf: FloatTensor<Self>,
+        is_last: bool,
         sink: LeafSink,
     ) -> FloatTensor<Self> {
-        drop((leaf, sink));
+        drop((leaf, is_last, sink));
         chain
     }
 
@@ -88,23 +107,32 @@ where
         second: FloatTensor<Self>,
         callback: Callback,
     ) -> FloatTensor<Self> {
-        let node = Backward::<B, 2>::prepare::<C>(Recorded, [first.node(), second.node()]);
-        match node.compute_bound().stateful() {
-            OpsKind::Tracked(node) => node.finish(callback, value.into_primitive()),
-            OpsKind::UnTracked(node) => node.finish(value.into_primitive()),
-        }
+        let parents = [first.node(), second.node()];
+        add_node::<B, C, _, _>(Recorded, parents, callback, value)
+    }
+
+    fn record_anchored(
+        value: FloatTensor<Self>,
+        root: FloatTensor<Self>,
+        rung: FloatTensor<Self>,
+        on_anchor: Callback,
+        callback: Callback,
+    ) -> FloatTensor<Self> {
+        let anchor = add_node::<B, C, _, _>(Recorded, [root.node()], on_anchor, root);
+        add_node::<B, C, _, _>(Recorded, [anchor.node(), rung.node()], callback, value)
     }
 
     fn probe(
         chain: FloatTensor<Self>,
         leaf: FloatTensor<Self>,
+        is_last: bool,
         sink: LeafSink,
     ) -> FloatTensor<Self> {
-        let node = Backward::<B, 2>::prepare::<C>(Probe, [chain.node(), leaf.node()]);
-        match node.compute_bound().stateful() {
-            OpsKind::Tracked(node) => node.finish((leaf, sink), chain.into_primitive()),
-            OpsKind::UnTracked(node) => node.finish(chain.into_primitive()),
-        }
+        let Some(leaves) = sink.batch(leaf, is_last) else {
+            return chain;
+        };
+        let parents = std::array::from_fn(|index| leaves.get(index).unwrap_or(&chain).node());
+        add_node::<B, C, _, _>(Probe, parents, (leaves, sink), chain)
     }
 
     fn node_id(tensor: FloatTensor<Self>) -> Option<u64> {
@@ -112,17 +140,30 @@ where
     }
 }
 
+/// Gives `value` a new node, which runs `step` on `state` in backward.
+fn add_node<B: Backend, C: CheckpointStrategy, S: Backward<B, N>, const N: usize>(
+    step: S,
+    parents: [NodeGuard; N],
+    state: S::State,
+    value: FloatTensor<Autodiff<B>>,
+) -> FloatTensor<Autodiff<B>> {
+    match step.prepare::<C>(parents).compute_bound().stateful() {
+        OpsKind::Tracked(node) => node.finish(state, value.into_primitive()),
+        OpsKind::UnTracked(node) => node.finish(value.into_primitive()),
+    }
+}
+
 #[derive(Debug)]
 struct Recorded;
 
-impl<B: Backend> Backward<B, 2> for Recorded
+impl<B: Backend, const N: usize> Backward<B, N> for Recorded
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
     type State = Callback;
 
-    fn backward(self, ops: Ops<Callback, 2>, gradients: &mut Gradients, _: &mut Checkpointer) {
-        (ops.state.0)(&mut Reached::<B> {
+    fn backward(self, ops: Ops<Callback, N>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        (ops.state.0)(&mut Reached::<B, N> {
             first_parent: ops.parents[0].as_ref().map(|parent| parent.id),
             ops: &ops,
             gradients,
@@ -131,14 +172,14 @@ where
     }
 }
 
-struct Reached<'a, B> {
-    ops: &'a Ops<Callback, 2>,
+struct Reached<'a, B, const N: usize> {
+    ops: &'a Ops<Callback, N>,
     first_parent: Option<NodeId>,
     gradients: &'a mut Gradients,
     backend: PhantomData<B>,
 }
 
-impl<B: Backend> Backprop for Reached<'_, B>
+impl<B: Backend, const N: usize> Backprop for Reached<'_, B, N>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {

@@ -4,7 +4,7 @@ mod end;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use burn::prelude::*;
@@ -14,7 +14,7 @@ use super::exchange::{Averaged, Exchange, Setting};
 use super::taps::{self, Uses};
 use super::turn::{Intent, Turn};
 use super::{Reducer, Shares, scaled, sum};
-use crate::decorator::{Gradients, Leaf, node_id, open_leaves, record};
+use crate::decorator::{Anchors, Callback, Gradients, Leaf, node_id, open_leaves};
 use crate::replica::Inventory;
 use crate::statistics::Activity;
 use crate::support::{lock, warn};
@@ -28,8 +28,10 @@ pub(crate) struct Step {
     weight: f64,
     /// `None` in a micro-batch that only accumulates.
     setting: Option<Arc<Setting>>,
-    /// The leaf that all anchors hang from.
-    root: Tensor<1>,
+    /// The last of them to run ends a backward.
+    anchors: Anchors,
+    /// The model's, with autodiff.
+    device: Device,
     entry_of_node: HashMap<u64, usize>,
     state: Mutex<State>,
 }
@@ -71,7 +73,8 @@ impl Step {
     ) -> Arc<Self> {
         let count = inventory.entries.len();
         let device = inventory.device.clone().unwrap_or_else(|| group.device());
-        let root = Tensor::zeros([1], &device.autodiff()).require_grad();
+        let device = device.autodiff();
+        let root = Tensor::zeros([1], &device).require_grad();
         let opened = open_leaves(
             &root,
             inventory.leaves().map(|(_, entry)| entry.tensor.dispatch()),
@@ -83,7 +86,7 @@ impl Step {
         let nodes = inventory
             .leaves()
             .filter_map(|(index, entry)| Some((entry.node?, index)));
-        let step = Arc::new(Self {
+        let step = Arc::new_cyclic(|step: &Weak<Self>| Self {
             group: group.clone(),
             inventory: inventory.clone(),
             reducer: reducer.clone(),
@@ -96,7 +99,11 @@ impl Step {
                     step,
                 })
             }),
-            root,
+            anchors: Anchors {
+                root,
+                on_backward: Self::on_anchor(step.clone()),
+            },
+            device,
             entry_of_node: nodes.collect(),
             state: Mutex::new(State {
                 leaves,
@@ -143,7 +150,7 @@ impl Step {
         drop(state);
 
         let step = Arc::downgrade(self);
-        record(base, (self.anchor(), rung), move |node| {
+        self.anchors.record(base, rung, move |node| {
             let gradient = node.take_gradient();
             match step.upgrade() {
                 Some(step) => step.catch(entry, level, gradient, node.gradients()),
@@ -153,29 +160,21 @@ impl Step {
     }
 
     fn next_rung(&self, state: &State) -> (usize, Tensor<1>) {
-        let device = self.root.device();
         lock(&self.reducer)
-            .ladder(&device)
-            .rung(state.uses.count(), &device)
+            .ladder(&self.device)
+            .rung(state.uses.count(), &self.device)
     }
 
-    /// A node at depth 1, which runs after every tap. The last of them ends the backward. Each tap
-    /// has its own, because a backward consumes the nodes it runs and a step may hold several.
-    fn anchor(self: &Arc<Self>) -> Tensor<1> {
-        let step = Arc::downgrade(self);
-        record(
-            self.root.clone(),
-            (self.root.clone(), self.root.clone()),
-            move |node| {
-                if let Some(step) = step.upgrade() {
-                    let mut state = lock(&step.state);
-                    state.open_anchors -= 1;
-                    if state.open_anchors == 0 {
-                        step.finish_backward(&mut state, node.gradients());
-                    }
+    fn on_anchor(step: Weak<Self>) -> Callback {
+        Callback::new(move |node| {
+            if let Some(step) = step.upgrade() {
+                let mut state = lock(&step.state);
+                state.open_anchors -= 1;
+                if state.open_anchors == 0 {
+                    step.finish_backward(&mut state, node.gradients());
                 }
-            },
-        )
+            }
+        })
     }
 
     fn catch(&self, entry: usize, level: usize, gradient: Tensor<1>, gradients: &mut Gradients) {
@@ -203,7 +202,7 @@ impl Step {
         let (_, rung) = self.next_rung(&state);
         let number = state.uses.add_collective();
         drop(state);
-        (number, record(rung.clone(), (self.anchor(), rung), |_| ()))
+        (number, self.anchors.record(rung.clone(), rung, |_| ()))
     }
 
     /// Runs a `collective` inside backward, after the buckets that are full on *every* rank. That

@@ -30,7 +30,11 @@ pub(crate) fn compare(group: &ProcessGroup, inventory: &Inventory) -> Result<()>
     let Some(rank) = layouts.iter().position(|layout| *layout != layouts[0]) else {
         return Ok(());
     };
-    let line = |entry: &Entry| format!("`{}` of shape {}", entry.path, entry.describe());
+    let line = |entry: &Entry| {
+        let mut line = format!("`{}` of shape ", entry.path);
+        entry.describe(&mut line);
+        line
+    };
     let own: Vec<String> = inventory.entries.iter().map(line).collect();
     let all = group.gather("model description", &own)?;
     let (ours, theirs) = (&all[0], &all[rank]);

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::fmt::Write;
 
 use burn::backend::DispatchTensor;
 use burn::module::{ModuleVisitor, Param, ParamId};
@@ -46,9 +47,17 @@ pub(crate) struct Entry {
 
 impl Inventory {
     pub(crate) fn of<M: Module>(module: &M) -> Result<Self> {
-        // Batch norm holds its newest statistics back from visitors until this flushes them.
-        drop(module.valid());
-        let mut collector = Collector::default();
+        let mut census = Census::default();
+        module.visit(&mut census);
+        if census.has_float_buffer {
+            // Batch norm holds its newest statistics back from visitors until this flushes them.
+            drop(module.valid());
+        }
+        let mut collector = Collector {
+            entries: Vec::with_capacity(census.floats),
+            first_with_node: HashMap::with_capacity(census.floats),
+            ..Collector::default()
+        };
         module.visit(&mut collector);
         if let Some(error) = collector.error {
             return Err(error);
@@ -67,16 +76,15 @@ impl Inventory {
             )));
         }
 
-        let mut hasher = blake3::Hasher::new();
+        let mut layout = String::new();
         for entry in &entries {
-            hasher
-                .update(entry.path.as_bytes())
-                .update(entry.describe().as_bytes());
+            layout += &entry.path;
+            entry.describe(&mut layout);
         }
         Ok(Self {
             device,
             has_local_batch_norm: collector.has_local_batch_norm,
-            layout: short_hash(hasher.finalize()),
+            layout: short_hash(blake3::hash(layout.as_bytes())),
             entries,
         })
     }
@@ -112,20 +120,22 @@ impl Entry {
         })
     }
 
-    /// All that must be equal across ranks, but the path and the values.
-    pub(crate) fn describe(&self) -> String {
+    /// Appends all that must be equal across ranks, but the path and the values. Checkpoints hold
+    /// a hash of this text.
+    pub(crate) fn describe(&self, text: &mut String) {
         // Back ends store ints and bools at different widths, and may still train together.
         let kind = match self.dtype {
-            dtype if dtype.is_bool() => "bool".to_owned(),
-            dtype if dtype.is_int() => "int".to_owned(),
-            dtype => dtype.name().to_owned(),
+            dtype if dtype.is_bool() => "bool",
+            dtype if dtype.is_int() => "int",
+            dtype => dtype.name(),
         };
-        let role = match (self.trainable, self.tied_to) {
-            (false, _) => "not trainable".to_owned(),
-            (true, None) => "trainable".to_owned(),
-            (true, Some(first)) => format!("tied to tensor {first}"),
+        let shape = self.shape.as_slice();
+        // Writing to a string cannot fail.
+        let _ = match (self.trainable, self.tied_to) {
+            (false, _) => write!(text, "{shape:?} ({kind}, not trainable)"),
+            (true, None) => write!(text, "{shape:?} ({kind}, trainable)"),
+            (true, Some(first)) => write!(text, "{shape:?} ({kind}, tied to tensor {first})"),
         };
-        format!("{:?} ({kind}, {role})", self.shape.as_slice())
     }
 }
 
@@ -175,9 +185,34 @@ impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K
     }
 }
 
+/// A first, cheap look at a module. It reads every tensor, so lazy ones draw their values in order.
+#[derive(Default)]
+struct Census {
+    floats: usize,
+    has_float_buffer: bool,
+}
+
+impl ModuleVisitor for Census {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.floats += 1;
+        self.has_float_buffer |= !Tensor::is_require_grad(param);
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        param.base();
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        param.base();
+    }
+}
+
 #[derive(Default)]
 struct Collector {
-    path: Vec<String>,
+    /// Each name is followed by a dot.
+    path: String,
+    /// The length of `path` outside each module that is open.
+    parents: Vec<usize>,
     sync_batch_norm_depth: usize,
     has_local_batch_norm: bool,
     first_with_node: HashMap<u64, usize>,
@@ -191,7 +226,7 @@ impl Collector {
         K: Basic + Send + Sync + 'static,
     {
         self.entries.push_mut(Entry {
-            path: self.path.join("."),
+            path: self.path.strip_suffix('.').unwrap_or_default().to_owned(),
             id,
             shape: tensor.shape(),
             dtype: tensor.dtype(),
@@ -206,14 +241,15 @@ impl Collector {
 
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
-        self.path.push(name.to_owned());
+        self.parents.push(self.path.len());
+        self.path.extend([name, "."]);
         self.sync_batch_norm_depth += usize::from(container == "Struct:SyncBatchNorm");
         self.has_local_batch_norm |=
             container == "Struct:BatchNorm" && self.sync_batch_norm_depth == 0;
     }
 
     fn exit_module(&mut self, _: &str, container: &str) {
-        self.path.pop();
+        self.path.truncate(self.parents.pop().unwrap_or(0));
         self.sync_batch_norm_depth -= usize::from(container == "Struct:SyncBatchNorm");
     }
 
