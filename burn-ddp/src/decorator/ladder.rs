@@ -1,42 +1,82 @@
 //! Lifts taps to where their gradients are made.
 
+use std::collections::BTreeMap;
+
 use burn::prelude::*;
 
 use super::record;
 
-/// Tape depth between two rungs. Backward reaches a tap right after the operation that used it as
+/// Tape depth between two levels. Backward reaches a tap right after the operation that used it as
 /// long as a model averages at most this many chained operations for each use of a parameter.
 ///
 /// A fixed stride keeps the order of backward, and so the bits of its sums, the same in every run.
 /// Counting recorded nodes would not: Burn's counter is shared with other threads.
 const STRIDE: usize = 16;
 
-/// Uses beyond this many in one step share the top rung, which costs overlap only.
-const MAX_RUNGS: usize = 1 << 15;
+/// Uses beyond this many in one step share the top level, which costs overlap only.
+const MAX_LEVELS: usize = 1 << 15;
+
+/// A tap's level keeps this many leading bits of its use's number. Every backward in the process
+/// looks at every rung, so in a large model neighbours share one, and run at most 1% late.
+const LEVEL_BITS: u32 = 8;
 
 /// Burn keeps the nodes between rungs until the next backward, at about a kilobyte each.
-const RUNGS_PER_SWEEP: usize = 256;
+const LEVELS_PER_SWEEP: usize = 256;
 
 /// Untracked tensors of known depth. A tap with one as its parent runs at that depth; without, it
 /// would run last, and nothing would overlap.
 #[derive(Debug, Default)]
 pub(crate) struct Ladder {
-    rungs: Vec<Tensor<1>>,
+    /// By level.
+    rungs: BTreeMap<usize, Tensor<1>>,
 }
 
 impl Ladder {
-    /// The level and the rung for use number `index` of a step.
-    pub(crate) fn rung(&mut self, index: usize, device: &Device) -> (usize, Tensor<1>) {
-        let level = index.min(MAX_RUNGS - 1);
-        while self.rungs.len() <= level {
-            let top = self.rungs.last().cloned();
-            let top = top.unwrap_or_else(|| Tensor::zeros([1], device));
-            let above = |rung: Tensor<1>, _| record(rung.clone(), (rung.clone(), rung), |_| ());
-            self.rungs.push((0..STRIDE).fold(top, above));
-            if self.rungs.len().is_multiple_of(RUNGS_PER_SWEEP) {
+    /// The level of use number `index` of a step, if it must lie above all earlier uses.
+    pub(crate) fn own_level(index: usize) -> usize {
+        index.min(MAX_LEVELS - 1)
+    }
+
+    /// The level of use number `index` of a step, if it may be that of the uses just before it.
+    pub(crate) fn shared_level(index: usize) -> usize {
+        let level = Self::own_level(index);
+        let dropped = (usize::BITS - level.leading_zeros()).saturating_sub(LEVEL_BITS);
+        level >> dropped << dropped
+    }
+
+    pub(crate) fn rung(&mut self, level: usize, device: &Device) -> Tensor<1> {
+        let (first_missing, mut rung) = match self.rungs.range(..=level).next_back() {
+            Some((&below, rung)) if below == level => return rung.clone(),
+            Some((&below, rung)) => (below + 1, rung.clone()),
+            None => (0, Tensor::zeros([1], device)),
+        };
+        let above = |rung: Tensor<1>, _| record(rung.clone(), (rung.clone(), rung), |_| ());
+        for passed in first_missing..=level {
+            rung = (0..STRIDE).fold(rung, above);
+            if (passed + 1).is_multiple_of(LEVELS_PER_SWEEP) {
                 Tensor::<1>::zeros([1], device).require_grad().backward();
             }
         }
-        (level, self.rungs[level].clone())
+        self.rungs.insert(level, rung.clone());
+        rung
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_levels_are_few_and_never_fall_or_lag_by_over_a_percent() {
+        let mut levels: Vec<_> = (0..MAX_LEVELS).map(Ladder::shared_level).collect();
+        assert!(levels.is_sorted());
+        for (index, level) in levels.iter().enumerate() {
+            assert!(
+                index - level <= index / 100,
+                "use {index} has level {level}"
+            );
+        }
+        levels.dedup();
+        assert!(levels.len() < 1200);
     }
 }

@@ -47,7 +47,7 @@ impl Reparameterizer for Tapped {
 }
 
 /// The uses of parameters in one step. Each has a tap, on a level of the ladder that rises with
-/// every use; backward comes down through the levels.
+/// the uses; backward comes down through the levels.
 pub(super) struct Uses {
     count: usize,
     collectives: usize,
