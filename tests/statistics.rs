@@ -162,6 +162,29 @@ fn the_timeline_holds_every_rank_and_is_valid_after_each_step() {
 }
 
 #[test]
+fn subgroups_and_later_generations_write_timelines_of_their_own() {
+    let job = Job::new();
+    let path = job.folder().join("timeline.json");
+    let job = job.with_env("BURN_DDP_TIMELINE", path.to_str().unwrap());
+    job.run(3, |group| {
+        if let Some(pair) = group.subgroup(&[0, 2]).unwrap() {
+            train(&pair, |_| ());
+        }
+        group.transport().regroup().unwrap();
+        train(&group, |_| ());
+    });
+
+    let ranks_in = |name: &str| {
+        let events: Vec<Value> =
+            serde_json::from_slice(&fs::read(job.folder().join(name)).unwrap()).unwrap();
+        let steps = events.iter().filter(|event| event["name"] == "step");
+        steps.count() / STEPS as usize
+    };
+    assert_eq!(["timeline.1.json", "timeline.2.json"].map(ranks_in), [2, 3]);
+    assert!(!path.exists());
+}
+
+#[test]
 fn a_timeline_that_cannot_be_written_costs_one_warning() {
     let job = Job::new();
     let path = job.folder().join("missing").join("timeline.json");

@@ -91,7 +91,12 @@ def training(batch: int, steps: int) -> dict[str, object]:
         dist.broadcast(reference, 0)
         if not torch.equal(own, reference):
             raise RuntimeError(f"the ranks' weights differ after {name}")
-    return {name: slowest(statistics.median(times[name][WARM_UP_STEPS:])) for name in names}
+    times = {name: seconds[WARM_UP_STEPS:] for name, seconds in times.items()}
+    row: dict[str, object] = {name: slowest(statistics.median(times[name])) for name in names}
+    for name in wrapped:
+        pairs = zip(times[name], times["local"], strict=True)
+        row[f"paired {name}"] = statistics.median(slowest(a) - slowest(b) for a, b in pairs)
+    return row
 
 
 def main() -> None:

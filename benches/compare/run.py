@@ -79,6 +79,9 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
     def steps(count: int, batch: int = 1024) -> Command:
         return ["--steps", str(1 if is_trial else count), "--batch", str(8 if is_trial else batch)]
 
+    def small(model: str) -> Command:
+        return [*training, "--model", model, "--steps", "1" if is_trial else "7", "--paired"]
+
     def crowd() -> Rows:
         started = time.monotonic()
         run([*ours, "1024", "--calls", "1", "--ranks", "64"])
@@ -86,24 +89,40 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
 
     with Hosts(folder, "1gbit") as hosts:
         across = [*MPIRUN, *over_tcp("eth0"), *hosts.mpi_options()]
-        plan: dict[str, Callable[[], Rows]] = {
-            "link gloo": lambda: hosts.on_both([*gloo, link_size]),
-            "link mpi": lambda: hosts.on_first([*across, mpi, link_size]),
-            "link ours": lambda: hosts.on_both([*ours, link_size]),
-            "training link ours": lambda: hosts.on_both([*training, *steps(21)]),
-            "training link pytorch": lambda: hosts.on_both([*torch, *steps(15)]),
-            "training host ours": lambda: run([*training, *steps(15)]),
-            "training host pytorch": lambda: on_this_host([*torch, *steps(5)]),
-            "training alone": lambda: run([*training, *steps(151, batch=32), "--ranks", "1"]),
-            "memory": lambda: run([*training, *steps(3), "--measure", "memory"]),
-            "scaling": lambda: run([*training, *steps(11), "--measure", "scaling"]),
-            "64 processes": crowd,
-        }
-        for name in (name for name in plan if only in name):
-            started = time.monotonic()
-            results[name] = plan[name]()
-            took = time.monotonic() - started
-            print(f"{name} ({took:.0f} s): {json.dumps(results[name])}", file=sys.stderr)
+        paired = [*training, *steps(11), "--paired"]
+        # The number of rounds, and those who take turns in each.
+        plan: list[tuple[int, dict[str, Callable[[], Rows]]]] = [
+            (1, {"link gloo": lambda: hosts.on_both([*gloo, link_size])}),
+            (1, {"link mpi": lambda: hosts.on_first([*across, mpi, link_size])}),
+            (1, {"link ours": lambda: hosts.on_both([*ours, link_size])}),
+            (
+                5,
+                {
+                    "training link ours": lambda: hosts.on_both(paired),
+                    "training link pytorch": lambda: hosts.on_both([*torch, *steps(11)]),
+                },
+            ),
+            (
+                3,
+                {
+                    "training host ours": lambda: run(paired),
+                    "training host pytorch": lambda: on_this_host([*torch, *steps(7)]),
+                },
+            ),
+            (3, {"training link cnn": lambda: hosts.on_both(small("cnn"))}),
+            (3, {"training link transformer": lambda: hosts.on_both(small("transformer"))}),
+            (1, {"training alone": lambda: run([*training, *steps(151, 32), "--ranks", "1"])}),
+            (1, {"memory": lambda: run([*training, *steps(3), "--measure", "memory"])}),
+            (5, {"scaling": lambda: run([*training, *steps(11), "--measure", "scaling"])}),
+            (1, {"64 processes": crowd}),
+        ]
+        for rounds, turns in plan:
+            for name in [name for name in turns if only in name] * (1 if is_trial else rounds):
+                started = time.monotonic()
+                rows = turns[name]()
+                took = time.monotonic() - started
+                print(f"{name} ({took:.0f} s): {json.dumps(rows)}", file=sys.stderr)
+                results.setdefault(name, []).extend(rows)
         return results
 
 

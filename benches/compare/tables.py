@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from statistics import median
 
 from jobs import Rows
 
 Results = dict[str, Rows]
 Table = Iterator[list[str]]
 
+VARIANTS = ("local", "all_reduce", "no_overlap", "ddp")
 CONTENDERS = {
     "gloo": "PyTorch Gloo",
     "mpi tcp": "Open MPI, TCP",
@@ -50,21 +52,51 @@ def slow_link(results: Results) -> Table:
     yield [f"{size(rows[0]['bytes'])} at 1 Gbit/s", *(duration(row["seconds"]) for row in rows)]
 
 
-def training(results: Results) -> Table:
-    yield ["", "`local`", "`all_reduce`", "`no_overlap`", "`ddp`", "Exposed", "`local` / `ddp`"]
-    for place, where in (("link", "1 Gbit/s"), ("host", "one host")):
-        ours, torch = (results[f"training {place} {who}"][0] for who in ("ours", "pytorch"))
-        tuned = min(seconds for name, seconds in torch.items() if name.startswith("tuned"))
-        rows = {"burn-ddp": ours, "PyTorch": torch, "PyTorch, tuned": torch | {"ddp": tuned}}
-        for name, row in rows.items():
-            keys = ("local", "all_reduce", "no_overlap", "ddp")
-            exposed = (row["ddp"] - row["local"]) / row["all_reduce"]
-            yield [
-                f"{name}, {where}",
-                *(f"{row[key] * 1e3:.0f} ms" if key in row else "" for key in keys),
-                f"{exposed:.0%}" if place == "link" else "",
-                f"{row['local'] / row['ddp']:.3f}",
-            ]
+def spread(values: list[float], form: str) -> str:
+    """The median of some rounds, and their range."""
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def as_ddp(rounds: Rows, variant: str) -> Rows:
+    """PyTorch's rounds, with one of its variants under the names that ours have."""
+    return [row | {"ddp": row[variant], "paired": row[f"paired {variant}"]} for row in rounds]
+
+
+def trainers(results: Results, place: str) -> dict[str, Rows]:
+    torch = results[f"training {place} pytorch"]
+    tuned = (as_ddp(torch, name) for name in torch[0] if name.startswith("tuned"))
+    return {
+        "burn-ddp": results[f"training {place} ours"],
+        "PyTorch": as_ddp(torch, "ddp"),
+        "PyTorch, tuned": min(tuned, key=lambda rounds: median(map(exposed, rounds))),
+    }
+
+
+def exposed(row: dict[str, float]) -> float:
+    return (row["ddp"] - row["local"]) / row["all_reduce"]
+
+
+def step_times(rounds: Rows) -> list[str]:
+    return [
+        f"{median(row[key] for row in rounds) * 1e3:.0f} ms" if key in rounds[0] else ""
+        for key in VARIANTS
+    ]
+
+
+def training_on_link(results: Results) -> Table:
+    yield ["1 Gbit/s", *(f"`{key}`" for key in VARIANTS), "Exposed", "Paired"]
+    models = [it for it in ("cnn", "transformer") if f"training link {it}" in results]
+    others = {f"burn-ddp, `{it}`": results[f"training link {it}"] for it in models}
+    for name, rounds in (trainers(results, "link") | others).items():
+        shares = [list(map(exposed, rounds)), [it["paired"] / it["all_reduce"] for it in rounds]]
+        yield [name, *step_times(rounds), *(spread(it, ".0%") for it in shares)]
+
+
+def training_on_host(results: Results) -> Table:
+    yield ["One host", *(f"`{key}`" for key in VARIANTS), "`local` / `ddp`"]
+    for name, rounds in trainers(results, "host").items():
+        ratios = [row["local"] / row["ddp"] for row in rounds]
+        yield [name, *step_times(rounds), spread(ratios, ".3f")]
 
 
 def costs(results: Results) -> Table:
@@ -79,19 +111,25 @@ def costs(results: Results) -> Table:
 
 def scaling(results: Results) -> Table:
     yield ["Tensors", "Parameters", "`local`", "`ddp` − `local`", "Times the row above"]
-    last_parameters, last_overhead = 0, 0.0
+    by_size: dict[tuple[int, int], Rows] = {}
     for row in results["scaling"]:
-        parameters, overhead = row["parameters"], row["ddp"] - row["local"]
-        growth = f"{overhead / last_overhead:.1f}" if parameters == 10 * last_parameters else ""
-        times = map(duration, (row["local"], overhead))
-        yield [f"{row['tensors']:,}", f"{parameters:,}", *times, growth]
-        last_parameters, last_overhead = parameters, overhead
+        by_size.setdefault((row["tensors"], row["parameters"]), []).append(row)
+    last_parameters = 0
+    last_overheads: list[float] = []
+    for (tensors, parameters), rounds in by_size.items():
+        overheads = [row["ddp"] - row["local"] for row in rounds]
+        growth = ""
+        if parameters == 10 * last_parameters:
+            growth = spread([a / b for a, b in zip(overheads, last_overheads, strict=True)], ".1f")
+        times = map(duration, (median(row["local"] for row in rounds), median(overheads)))
+        yield [f"{tensors:,}", f"{parameters:,}", *times, growth]
+        last_parameters, last_overheads = parameters, overheads
 
 
 def render(results: Results) -> str:
     """Leaves out a table whose measurements were not all made."""
     parts = []
-    for table in (all_reduce, slow_link, training, costs, scaling):
+    for table in (all_reduce, slow_link, training_on_link, training_on_host, costs, scaling):
         with suppress(KeyError):
             head, *body = table(results)
             rows = [head, ["---"] * len(head), *body]

@@ -37,6 +37,9 @@ struct Args {
     steps: NonZeroUsize,
     #[arg(long, value_enum, default_value = "time")]
     measure: Measure,
+    /// Also give `paired`: the median of `ddp` − `local` step by step, each on its slowest rank
+    #[arg(long)]
+    paired: bool,
     #[command(flatten)]
     job: Job,
 }
@@ -92,7 +95,11 @@ impl Args {
         match self.measure {
             Measure::Time => {
                 let model = build(&group.device().autodiff());
-                let row = variants::time(&group, model, batch, steps, &Variant::ALL)?;
+                let times = variants::time(&group, model, batch, steps, &Variant::ALL)?;
+                let mut row = times.medians(&group)?;
+                if self.paired {
+                    row.push(("paired", times.paired(&group)?.into()));
+                }
                 self.print(&group, row)
             }
             Measure::Memory => self.print(&group, memory::measure(&group, build, batch, steps)?),

@@ -27,7 +27,7 @@ pub fn measure(
         let times = variants::time(group, model, 1, steps, &[Variant::Local, Variant::Ddp])?;
         let size = [("tensors", tensors), ("parameters", tensors * length)];
         let size = size.map(|(name, count)| (name, count.into()));
-        print(size.into_iter().chain(times).collect())?;
+        print(size.into_iter().chain(times.medians(group)?).collect())?;
     }
     Ok(())
 }

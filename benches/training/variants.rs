@@ -38,14 +38,43 @@ impl Variant {
     }
 }
 
-/// The slowest rank's median seconds per step, for each of `variants`.
+/// This rank's seconds for each timed step, by variant.
+pub struct Times(Vec<(Variant, Vec<f64>)>);
+
+impl Times {
+    /// The slowest rank's median, for each variant.
+    pub fn medians(&self, group: &ProcessGroup) -> Result<Row> {
+        let median = |(variant, seconds): &(Variant, Vec<f64>)| {
+            let median = slowest_median(group.host(), seconds.clone())?;
+            Ok((variant.name(), median.into()))
+        };
+        self.0.iter().map(median).collect()
+    }
+
+    /// The median of what a `ddp` step takes more than the `local` step of its turn, each on its
+    /// slowest rank. Waiting for a rank that is slower with no communication does not count.
+    pub fn paired(&self, group: &ProcessGroup) -> Result<f64> {
+        let slowest = |wanted: Variant| -> Result<Vec<f64>> {
+            let found = self.0.iter().find(|(variant, _)| *variant == wanted);
+            let mut seconds = found.ok_or("a variant was not timed")?.1.clone();
+            group.host().all_reduce(&mut seconds, ReduceOp::Max)?;
+            Ok(seconds)
+        };
+        let pairs = std::iter::zip(slowest(Variant::Ddp)?, slowest(Variant::Local)?);
+        slowest_median(
+            group.host(),
+            pairs.map(|(ddp, local)| ddp - local).collect(),
+        )
+    }
+}
+
 pub fn time<W: Workload>(
     group: &ProcessGroup,
     model: W,
     batch: usize,
     steps: usize,
     variants: &[Variant],
-) -> Result<Row> {
+) -> Result<Times> {
     let (mut ddp, mut model) = Ddp::new(group, model, DdpConfig::new())?;
     // `Ddp::new` has given each rank a random stream of its own.
     let input = W::input(batch, &group.device().autodiff());
@@ -89,14 +118,13 @@ pub fn time<W: Workload>(
     }
 
     let results = variants.iter().zip(models.iter().flatten()).zip(seconds);
-    let row = results.map(|((&variant, model), mut seconds)| {
+    let times = results.map(|((&variant, model), mut seconds)| {
         if variant != Variant::Local {
             check_replicas(group, model, variant)?;
         }
-        let median = slowest_median(group.host(), seconds.split_off(WARM_UP_STEPS))?;
-        Ok((variant.name(), median.into()))
+        Ok((variant, seconds.split_off(WARM_UP_STEPS)))
     });
-    row.collect()
+    times.collect::<Result<_>>().map(Times)
 }
 
 /// Replaces each gradient of `model` with what `change` makes of it, flat.

@@ -8,7 +8,7 @@ use burn_ddp::{CommHook, Ddp, DdpConfig, Error, GradBucket, HookState, Reduction
 
 use crate::at_each_size;
 use crate::case::{TOLERANCE, batch, items, union};
-use crate::common::{Values, assert_close, device, gradients, numbers};
+use crate::common::{Values, assert_close, device, gradients, numbers, on_threads};
 use crate::layers::{Layers, WIDTH, layers, straight, wrapped};
 
 /// A hook of one round.
@@ -45,6 +45,28 @@ fn times(mut values: Values, factor: f64) -> Values {
     let all = values.values_mut().flatten();
     all.for_each(|value| *value *= factor);
     values
+}
+
+#[test]
+fn a_hook_that_only_sums_gives_the_bits_of_no_hook() {
+    for ranks in 2..=4 {
+        on_threads(ranks, move |group| {
+            let own = 10 * group.rank();
+            let [plain, hooked] = [false, true].map(|has_hook| {
+                let (mut ddp, mut model) = wrapped(&group, 3);
+                if has_hook {
+                    ddp.set_hook(Hook(|bucket: GradBucket| {
+                        Reduction::Sum(bucket.into_tensor())
+                    }));
+                }
+                let grads = ddp.step(&mut model, |model| straight(model, &[own]));
+                gradients(&model, &grads.unwrap())
+            });
+            assert_eq!(plain, hooked);
+            let all = Vec::from_iter((0..ranks).map(|rank| 10 * rank));
+            assert_close(&plain, &plain_gradients(&all), TOLERANCE);
+        });
+    }
 }
 
 #[test]

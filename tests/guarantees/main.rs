@@ -20,6 +20,7 @@ mod clipping;
 mod collectives;
 mod compression;
 mod fine_tuning;
+mod many_tensors;
 mod overlap;
 mod random_graphs;
 mod seeding;

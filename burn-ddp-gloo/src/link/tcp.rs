@@ -111,3 +111,48 @@ fn set_low_water(stream: &TcpStream, bytes: usize) -> bool {
 fn set_low_water(_: &TcpStream, _: usize) -> bool {
     false
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::{net::TcpListener, time::Duration};
+
+    use mio::{Events, Poll};
+
+    use super::*;
+
+    const DEADLINE: Duration = Duration::from_secs(60);
+
+    fn pair() -> (std::net::TcpStream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let far = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        far.set_nodelay(true).unwrap();
+        far.set_write_timeout(Some(DEADLINE)).unwrap();
+        let near = listener.accept().unwrap().0;
+        near.set_nonblocking(true).unwrap();
+        (far, TcpStream::from_std(near))
+    }
+
+    #[test]
+    fn a_sleeper_wakes_for_all_that_is_due_or_for_the_end_but_not_for_a_part() {
+        for ends in [false, true] {
+            let (mut far, near) = pair();
+            let (mut poll, mut events) = (Poll::new().unwrap(), Events::with_capacity(4));
+            let mut link = TcpLink::new(near, poll.registry()).unwrap();
+            let (data, space, due) = (true, false, 2000);
+            link.arm(poll.registry(), Wants { data, space, due })
+                .unwrap();
+            let mut wakes_within = |time| {
+                poll.poll(&mut events, Some(time)).unwrap();
+                !events.is_empty()
+            };
+
+            far.write_all(&[0; 1000]).unwrap();
+            assert!(!wakes_within(Duration::from_millis(50)));
+            match ends {
+                true => drop(far),
+                false => far.write_all(&[0; 1000]).unwrap(),
+            }
+            assert!(wakes_within(DEADLINE));
+        }
+    }
+}
