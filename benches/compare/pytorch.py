@@ -79,7 +79,9 @@ def training(batch: int, steps: int) -> dict[str, object]:
     }
     variants |= {name: stepper(model, inputs) for name, model in wrapped.items()}
 
-    names = list(variants)
+    # Drift cancels best between neighbours, so the tuned ones get the places beside `local`.
+    first_tuned, last_tuned = (f"tuned_{cap}" for cap in TUNED_MEGABYTES)
+    names = [first_tuned, "local", last_tuned, "all_reduce", "ddp"]
     times: dict[str, list[float]] = {name: [] for name in names}
     for step in range(WARM_UP_STEPS + steps):
         first = step % len(names)

@@ -64,12 +64,9 @@ def as_ddp(rounds: Rows, variant: str) -> Rows:
 
 def trainers(results: Results, place: str) -> dict[str, Rows]:
     torch = results[f"training {place} pytorch"]
-    tuned = (as_ddp(torch, name) for name in torch[0] if name.startswith("tuned"))
-    return {
-        "burn-ddp": results[f"training {place} ours"],
-        "PyTorch": as_ddp(torch, "ddp"),
-        "PyTorch, tuned": min(tuned, key=lambda rounds: median(map(exposed, rounds))),
-    }
+    caps = [name.removeprefix("tuned_") for name in torch[0] if name.startswith("tuned_")]
+    tuned = {f"PyTorch, tuned, {cap} MB": as_ddp(torch, f"tuned_{cap}") for cap in caps}
+    return {"burn-ddp": results[f"training {place} ours"], "PyTorch": as_ddp(torch, "ddp")} | tuned
 
 
 def exposed(row: dict[str, float]) -> float:

@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
+use burn::nn::BatchNormConfig;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
+use burn_ddp::{ProcessGroup, SyncBatchNorm};
 
 use crate::at_each_size;
-use crate::case::{Case, batch, items, rank_of};
+use crate::case::{Case, batch, items, rank_of, step_of};
 use crate::common::{Spy, on_backward};
 use crate::layers::{Layers, backward, inputs, layers, through, wrapped};
 
@@ -42,6 +44,32 @@ fn layers_that_are_skipped_or_used_twice_equal_one_process() {
         };
         backward(model, Tensor::cat(items.iter().map(output).collect(), 0))
     });
+}
+
+#[test]
+fn collectives_among_shared_rungs_keep_their_order() {
+    type Model = (Layers, SyncBatchNorm);
+    let build = |seed, group: &ProcessGroup, device: &Device| {
+        let norm = SyncBatchNorm::new(group, BatchNormConfig::new(1).init(device));
+        (layers(LAYERS, seed, device), norm)
+    };
+    // The ranks' counts of uses differ at each norm, and from step to step.
+    let body = |model: &Model, items: &[usize]| {
+        let (layers, norm) = model;
+        let stage = |x: Tensor<2>, layers_of_stage: std::ops::Range<usize>| {
+            let row = |(row, &item): (usize, &usize)| {
+                let route = layers_of_stage.clone().skip(rank_of(item) + step_of(item));
+                residual(layers, route, x.clone().narrow(0, row, 1))
+            };
+            let x = Tensor::cat(items.iter().enumerate().map(row).collect(), 0);
+            norm.forward(x.unsqueeze_dim::<3>(1)).squeeze_dim(1)
+        };
+        let stages = [0..300, 300..303, 303..LAYERS].into_iter();
+        backward(model, stages.fold(inputs(model, items), stage))
+    };
+    let mut case = Case::on_group(build, body);
+    (case.steps, case.tolerance) = (2, 1e-4);
+    case.check_on(2);
 }
 
 #[test]

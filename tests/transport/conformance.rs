@@ -236,15 +236,21 @@ impl<'a> Suite<'a> {
     }
 
     fn different_calls_fail_everywhere(&self) {
-        let usual = ("same", DType::F32, 4);
+        let usual = ("same", DType::F32, 4, ReduceOp::Sum);
         for odd in [
-            ("other", DType::F32, 4),
-            ("same", DType::F32, 8),
-            ("same", DType::F32, 0),
-            ("same", DType::F16, 4),
+            ("other", DType::F32, 4, ReduceOp::Sum),
+            ("same", DType::F32, 8, ReduceOp::Sum),
+            ("same", DType::F32, 0, ReduceOp::Sum),
+            ("same", DType::F16, 4, ReduceOp::Sum),
+            ("same", DType::F32, 4, ReduceOp::Mean),
         ] {
-            let (label, dtype, len) = if self.rank == 1 { odd } else { usual };
-            let error = self.sum_of_ones(label, dtype, len).wait().unwrap_err();
+            let (label, dtype, len, op) = if self.rank == 1 { odd } else { usual };
+            let ones = self.tensor(dtype, len, |_| 1.0);
+            let error = self
+                .transport
+                .all_reduce(label, ones, op)
+                .wait()
+                .unwrap_err();
             assert!(error.to_string().contains("different calls"), "{error}");
             self.transport.regroup().unwrap();
             self.finish_usable();

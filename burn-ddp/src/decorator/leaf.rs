@@ -113,11 +113,13 @@ struct Probing {
 
 impl LeafSink {
     /// Keeps `leaf` until there are enough for a probe, whose last parent is the probe before it.
-    /// All leaves are on one device, and so of one type.
     pub(super) fn batch<T: Send + 'static>(&self, leaf: T, is_last: bool) -> Option<Vec<T>> {
         let waiting = &mut lock(&self.0).waiting;
-        let earlier = waiting.take().and_then(|leaves| leaves.downcast().ok());
-        let mut leaves: Box<Vec<T>> = earlier.unwrap_or_default();
+        let mut leaves: Box<Vec<T>> = waiting.take().map_or_else(Box::default, |earlier| {
+            earlier
+                .downcast()
+                .expect("an inventory's leaves are on one device")
+        });
         leaves.push(leaf);
         if is_last || leaves.len() == PROBE_PARENTS - 1 {
             return Some(*leaves);

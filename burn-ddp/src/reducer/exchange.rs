@@ -116,10 +116,11 @@ impl Exchange {
                 own.unwrap_or_else(|| setting.inventory.entries[entry].zeros())
             });
             let tensor = pack(gradients);
+            let dtype = setting.inventory.entries[bucket.entries[0]].dtype;
             // Scaled before the sum, which could otherwise overflow a half-precision type.
             let weighed = |tensor| scaled(tensor, setting.shares.factor(own_weight));
             let stage = match &mut reducer.hook {
-                None if setting.shares.is_exact_mean(tensor.dtype()) => {
+                None if setting.shares.is_exact_mean(dtype) => {
                     self.send(index, Collective::AllReduce(ReduceOp::Mean), tensor)
                 }
                 None => self.start(index, Reduction::Sum(weighed(tensor)))?,

@@ -28,7 +28,8 @@ impl Shares {
     }
 
     /// Whether the transport's mean gives the bits that scaling and summing would, and so saves a
-    /// pass over the gradients. Dividing by a power of two is exact, before the sum or after it.
+    /// pass over the gradients. Dividing by a power of two is exact before the sum or after it,
+    /// but for subnormal numbers and those near the type's largest.
     pub(super) fn is_exact_mean(&self, dtype: DType) -> bool {
         let ranks = self.totals.len();
         matches!(dtype, DType::F32 | DType::F64)

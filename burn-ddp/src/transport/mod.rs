@@ -23,8 +23,8 @@ use crate::{HostGroup, ReduceOp, Result};
 ///
 /// All ranks make the same calls in the same order. Each returns at once, and makes progress
 /// without being waited on. A result has the input's device and element type, and the same bits on
-/// every rank. `label` says what a call is for: ranks whose labels, lengths or types differ must
-/// all get an error.
+/// every rank. `label` says what a call is for: ranks whose labels, lengths, types or operations
+/// differ must all get an error.
 pub trait Transport: Debug + Send + Sync {
     /// A short name for logs.
     fn name(&self) -> &str;
