@@ -80,7 +80,7 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
         return ["--steps", str(1 if is_trial else count), "--batch", str(8 if is_trial else batch)]
 
     def small(model: str) -> Command:
-        return [*training, "--model", model, "--steps", "1" if is_trial else "7", "--paired"]
+        return [*training, "--model", model, "--steps", "1" if is_trial else "15", "--paired"]
 
     def crowd() -> Rows:
         started = time.monotonic()
