@@ -26,7 +26,7 @@ struct Args {
     /// The collective. Reductions are sums.
     #[arg(long, value_enum, default_value = "all_reduce")]
     op: Op,
-    /// Bytes in the whole buffer, rounded down to whole elements
+    /// Bytes in the whole buffer, rounded down to whole elements (for each rank, if it is split)
     #[arg(
         long,
         value_name = "BYTES,...",

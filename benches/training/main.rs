@@ -27,6 +27,7 @@ use variants::Variant;
 /// Times training steps with and without communication, on one thread per rank.
 #[derive(Parser)]
 struct Args {
+    /// What to train; docs/performance.md describes each
     #[arg(long, value_enum, default_value = "mlp")]
     model: Model,
     /// Items per rank and step [default: 1024 for mlp, 32 for cnn, 8 for transformer]
