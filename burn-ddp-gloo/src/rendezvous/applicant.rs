@@ -144,6 +144,7 @@ impl<'a> Applicant<'a> {
     }
 
     fn found(&mut self, listeners: Vec<TcpListener>) -> Result<Gathered> {
+        let mut published = None;
         if let Some(book) = &self.config.address_book {
             let own = self.application.member.address.ip();
             let bound = listeners.iter().filter_map(|door| door.local_addr().ok());
@@ -152,13 +153,20 @@ impl<'a> Applicant<'a> {
             if address.ip().is_unspecified() {
                 address.set_ip(own);
             }
-            let published = book.publish(address);
-            published.map_err(refused("publish rank 0's address"))?;
+            book.publish(address)
+                .map_err(refused("publish rank 0's address"))?;
+            published = Some(address);
         }
         for listener in listeners {
             self.board.listen(listener).map_err(refused("listen"))?;
         }
-        gather(self.config, &self.application, self.board, self.started)
+        gather(
+            self.config,
+            &self.application,
+            self.board,
+            self.started,
+            published,
+        )
     }
 
     fn check_time(&mut self) -> Result<()> {

@@ -15,6 +15,8 @@ use crate::{
 
 /// How long a failed gathering stays to tell ranks that are still starting why.
 const LINGER: Duration = Duration::from_secs(1);
+/// How often rank 0 makes sure that the address book still leads to it.
+const REPUBLISH: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(50);
 
 pub(super) enum Gathered {
@@ -30,18 +32,20 @@ struct Gathering<'a> {
     arrived: BTreeMap<usize, (Line, Member)>,
 }
 
+/// `published` is what this rank has put into the address book.
 pub(super) fn gather(
     config: &GroupConfig,
     own: &Application,
     board: &mut Switchboard,
     started: Instant,
+    published: Option<SocketAddr>,
 ) -> Result<Gathered> {
     let mut gathering = Gathering {
         own,
         board,
         arrived: BTreeMap::new(),
     };
-    let mut warned = false;
+    let (mut warned, mut published_at) = (false, Instant::now());
     while gathering.arrived.len() + 1 < own.world_size {
         let (mut problem, mut running) = (None, None);
         let mut callers = Vec::new();
@@ -77,6 +81,16 @@ pub(super) fn gather(
             warn(&format!(
                 "rank 0 has waited {waited:.0?} for the group: {missing}"
             ));
+        }
+        // A running job's coordinator may have written over the address without ever seeing it.
+        if let (Some(book), Some(address)) = (&config.address_book, published)
+            && config.min_ranks.is_some()
+            && published_at.elapsed() >= REPUBLISH
+        {
+            if let Err(error) = book.publish(address) {
+                tracing::debug!("could not publish rank 0's address again: {error}");
+            }
+            published_at = Instant::now();
         }
         let news = frame::encode(&Admission::Wait(missing));
         for line in callers {

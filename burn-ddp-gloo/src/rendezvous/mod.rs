@@ -3,6 +3,8 @@
 mod applicant;
 mod doorkeeper;
 mod gathering;
+#[cfg(test)]
+mod tests;
 
 use std::{
     io,
