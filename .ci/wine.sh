@@ -2,13 +2,15 @@
 # Cross-compiling for Windows and running the result under Wine. Source lib.sh first.
 
 WINDOWS=x86_64-pc-windows-gnu
-WINE=/usr/lib/wine/wine64
+# Debian's Wine has no preloader, so a heap at a random address can cover a page that Wine needs
+# at a fixed one, and the process then fails to start.
+WINE=(setarch --addr-no-randomize /usr/lib/wine/wine64)
 WINESERVER=/usr/lib/wine/wineserver
 
 # use_windows: after it, `cargo test --target $WINDOWS` builds for Windows and runs under Wine.
 use_windows() {
   apt_install wine wine64 gcc-mingw-w64-x86-64-win32
-  export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=$WINE
+  export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=${WINE[*]}
   export WINEPREFIX=$TOOLS/wine WINEDEBUG=-all
   # No prompts to install .NET or a browser, and no debugger that waits after a crash.
   export WINEDLLOVERRIDES='mscoree=;mshtml=;winedbg.exe='
@@ -49,7 +51,7 @@ build_windows_std() {
 make_wine_prefix() {
   local dll=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
   [ ! -f "$dll" ] || return 0
-  $WINE wineboot --init
+  "${WINE[@]}" wineboot --init
   $WINESERVER --wait
   x86_64-w64-mingw32-gcc -shared -o "$dll" -x c - -lbcrypt <<'C'
 #include <windows.h>
