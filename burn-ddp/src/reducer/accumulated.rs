@@ -51,24 +51,6 @@ impl WeightedSums {
             .map(|(mean, weight)| scaled(mean, factor(weight)))
     }
 
-    /// Like [`take`](Self::take), after adding a `last` gradient of this `weight` if there is one.
-    pub(super) fn take_with(
-        &mut self,
-        entry: usize,
-        last: Option<Tensor<1>>,
-        weight: f64,
-        factor: impl Fn(f64) -> f64,
-    ) -> Option<Tensor<1>> {
-        match last {
-            Some(last) if self.is_empty() => (weight > 0.0).then(|| scaled(last, factor(weight))),
-            Some(last) => {
-                self.add(entry, last, weight);
-                self.take(entry, factor)
-            }
-            None => self.take(entry, factor),
-        }
-    }
-
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -144,10 +144,12 @@ impl Exchange {
     /// The weighted mean of this rank's micro-batches.
     fn own_mean(&mut self, entry: usize, last: Option<Tensor<1>>) -> Option<Tensor<1>> {
         let (shares, rank) = (&self.setting.shares, self.setting.group.rank());
-        let factor = |weight| weight / shares.totals[rank];
+        if let Some(last) = last {
+            self.earlier.add(entry, last, shares.lasts[rank]);
+        }
         let mean = self
             .earlier
-            .take_with(entry, last, shares.lasts[rank], factor);
+            .take(entry, |weight| weight / shares.totals[rank]);
         self.used[entry] = mean.is_some();
         mean
     }

@@ -30,8 +30,6 @@ pub(crate) struct Step {
     setting: Option<Arc<Setting>>,
     /// The last of them to run ends a backward.
     anchors: Anchors,
-    /// The model's, with autodiff.
-    device: Device,
     entry_of_node: HashMap<u64, usize>,
     state: Mutex<State>,
 }
@@ -73,8 +71,7 @@ impl Step {
     ) -> Arc<Self> {
         let count = inventory.entries.len();
         let device = inventory.device.clone().unwrap_or_else(|| group.device());
-        let device = device.autodiff();
-        let root = Tensor::zeros([1], &device).require_grad();
+        let root = Tensor::zeros([1], &device.autodiff()).require_grad();
         let opened = open_leaves(
             &root,
             inventory.leaves().map(|(_, entry)| entry.tensor.dispatch()),
@@ -103,7 +100,6 @@ impl Step {
                 root,
                 on_backward: Self::on_anchor(step.clone()),
             },
-            device,
             entry_of_node: nodes.collect(),
             state: Mutex::new(State {
                 leaves,
@@ -161,9 +157,8 @@ impl Step {
     }
 
     fn rung(&self, level: usize) -> Tensor<1> {
-        lock(&self.reducer)
-            .ladder(&self.device)
-            .rung(level, &self.device)
+        let device = self.anchors.root.device();
+        lock(&self.reducer).ladder(&device).rung(level, &device)
     }
 
     /// Notes a collective in the coming backward, and returns its number and a parent for its
