@@ -31,7 +31,7 @@ pub trait Workload: Module {
 }
 
 /// 12 × (Linear 1024→1024, ReLU).
-#[derive(Module, Debug)]
+#[derive(Module, Debug, Default)]
 pub struct Mlp {
     layers: Vec<Linear>,
 }

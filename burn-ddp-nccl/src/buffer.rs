@@ -1,9 +1,12 @@
 //! Device memory that a collective works on.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::fmt;
 
 use cudarc::nccl::sys::ncclDataType_t;
+
+use crate::stream::RawStream;
 
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +68,8 @@ pub struct Buffer {
     pub(crate) len: usize,
     pub(crate) element: ElementType,
     pub(crate) wait_until_written: Option<WaitUntilWritten>,
+    /// The stream whose kernels write it before a collective, and read it after.
+    pub(crate) stream: Option<RawStream>,
     /// Known only for what [`Gpu::upload`](crate::Gpu::upload) made.
     pub(crate) gpu_index: Option<usize>,
     _owner: Box<dyn Any + Send>,
@@ -76,7 +81,7 @@ impl Buffer {
     /// # Safety
     /// Until `owner` is dropped, `address` holds `len` elements in the primary context of the GPU
     /// that the buffer is used with, and nothing else touches them, but for work that
-    /// [`after`](Self::after) waits for.
+    /// [`after`](Self::after) waits for or that [`on_stream`](Self::on_stream) orders.
     pub unsafe fn from_raw(
         address: u64,
         len: usize,
@@ -88,6 +93,7 @@ impl Buffer {
             len,
             element,
             wait_until_written: None,
+            stream: None,
             gpu_index: None,
             _owner: Box::new(owner),
         }
@@ -100,6 +106,17 @@ impl Buffer {
     #[must_use]
     pub fn after(mut self, wait: impl FnOnce() -> Result<(), String> + Send + 'static) -> Self {
         self.wait_until_written = Some(Box::new(wait));
+        self
+    }
+
+    /// Orders each collective after the work that is on `stream`, a `CUstream`, when the call is
+    /// made. An event does that, so the host does not wait.
+    ///
+    /// # Safety
+    /// The stream belongs to the GPU's primary context, and outlives the buffer.
+    #[must_use]
+    pub unsafe fn on_stream(mut self, stream: *mut c_void) -> Self {
+        self.stream = Some(RawStream(stream.cast()));
         self
     }
 

@@ -5,17 +5,26 @@ use std::fmt;
 use burn_ddp_gloo::ReduceOp;
 use cudarc::nccl::sys::ncclRedOp_t;
 
+/// A collective, as the [`Communicator`](crate::Communicator)'s method of that name describes it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Collective {
+#[non_exhaustive]
+pub enum Collective {
+    /// Every rank gets the reduction.
     AllReduce(ReduceOp),
-    Broadcast { root: usize },
+    /// Every rank gets one rank's elements.
+    Broadcast {
+        /// That rank.
+        root: usize,
+    },
+    /// Every rank gets all ranks' shares.
     AllGather,
+    /// Every rank gets its share of the reduction.
     ReduceScatter(ReduceOp),
 }
 
 impl Collective {
     /// Why this cannot be done with `len` elements, if so.
-    pub fn problem(self, len: usize, world_size: usize) -> Option<String> {
+    pub(crate) fn problem(self, len: usize, world_size: usize) -> Option<String> {
         match self {
             Self::Broadcast { root } if root >= world_size => {
                 Some(format!("the group has only {world_size} ranks"))
@@ -31,7 +40,7 @@ impl Collective {
     }
 
     /// What a rank sends on a ring, which is how nccl-tests counts bus bandwidth.
-    pub fn bytes_sent(self, bytes: usize, world_size: usize) -> u64 {
+    pub(crate) fn bytes_sent(self, bytes: usize, world_size: usize) -> u64 {
         let one_pass = bytes as u64 * (world_size as u64 - 1) / world_size as u64;
         match self {
             Self::AllReduce(_) => 2 * one_pass,

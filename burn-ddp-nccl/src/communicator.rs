@@ -1,65 +1,86 @@
 //! The collectives, as a caller sees them.
 
-use std::cell::OnceCell;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
-use std::sync::{Mutex, PoisonError};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use burn_ddp_gloo::{Group, ReduceOp};
 
 use crate::buffer::WaitUntilWritten;
-use crate::call::Collective;
+use crate::stream::Event;
 use crate::watch::{Watch, pause};
-use crate::worker::{self, Call, Outcome, Request, TIME_TO_CLOSE};
-use crate::{Buffer, Error, Gpu, Result, rendezvous};
-
-/// How often a waiter looks at the host group itself, in case NCCL holds the worker.
-const WAITER_POLL: Duration = Duration::from_millis(50);
+use crate::work::{Progress, Stage, WAITER_POLL, Waiter};
+use crate::worker::{self, Call, Commits, Request, TIME_TO_CLOSE};
+use crate::{Buffer, Collective, Error, Gpu, Result, Work, lock, rendezvous, start};
 
 /// NCCL collectives among the ranks of one generation of a [`Group`].
 ///
-/// Each call works in place, on a stream of its own, and returns at once. All ranks make the same
-/// calls in the same order, counting their calls on the group. The `label` of a call names it in
-/// errors, and must be equal too.
+/// Each call works in place and returns at once. All ranks make the same calls in the same order,
+/// counting their calls on the group and on the GPU's other communicators. The `label` of a call
+/// names it in errors, and must be equal too.
 ///
 /// Any failure but [`InvalidArgument`](crate::Error::InvalidArgument) aborts the communicator and
 /// the group's generation, on every rank. To go on, [`Group::regroup`] and make a new communicator.
 #[derive(Debug)]
 pub struct Communicator {
-    watch: Watch,
-    gpu_index: usize,
+    pub(crate) watch: Watch,
+    gpu: Gpu,
     /// Locked while a call is issued, so that the group and the worker see one order.
-    requests: Mutex<Option<Sender<Request>>>,
-    worker: Option<JoinHandle<()>>,
+    issued: Mutex<Issued>,
+    commits: Arc<Commits>,
+    worker: JoinHandle<()>,
     bytes_sent: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Issued {
+    requests: Option<Sender<Request>>,
+    count: u64,
+    last_enqueued: Option<Arc<Progress>>,
+}
+
+/// Who makes sure that the ranks' calls are equal, and that they ended well on all.
+#[derive(Clone, Copy, PartialEq)]
+enum Checks {
+    Ours,
+    Callers,
 }
 
 impl Communicator {
     /// Connects the ranks' GPUs. Every rank of `group` calls it, each with a GPU of its own.
+    ///
+    /// If NCCL does not start on some rank, all get [`Error::Unavailable`].
     pub fn new(group: &Group, gpu: &Gpu) -> Result<Self> {
         let watch = Watch::new(group);
         let id = rendezvous::agree_on_id(group, gpu)?;
         let everyone = Vec::from_iter(0..watch.world_size);
         let witnesses = group.subgroup(&everyone)?.ok_or(Error::Outdated)?;
         let (requests, incoming) = mpsc::channel();
-        let (started, start) = mpsc::channel();
-        let (worker_watch, gpu_index, gpu) = (watch.clone(), gpu.index, gpu.clone());
+        let commits = Arc::<Commits>::default();
+        let parts = (watch.clone(), gpu.clone(), witnesses, commits.clone());
         let worker = thread::Builder::new()
             .name("burn-ddp-nccl".into())
-            .spawn(move || worker::run(worker_watch, &gpu, (id, witnesses), started, incoming))
+            .spawn(move || worker::run(parts, id, incoming))
             .map_err(|error| {
+                watch.mark_started();
                 watch.fail(watch.device_error("starting a thread", &error.to_string()))
             })?;
         let communicator = Self {
             watch,
-            gpu_index,
-            requests: Mutex::new(Some(requests)),
-            worker: Some(worker),
+            gpu: gpu.clone(),
+            issued: Mutex::new(Issued {
+                requests: Some(requests),
+                count: 0,
+                last_enqueued: None,
+            }),
+            commits,
+            worker,
             bytes_sent: AtomicU64::new(0),
         };
-        receive(&start, &communicator.watch, "starting NCCL")?;
+        start::try_out(&communicator, gpu)?;
+        communicator.bytes_sent.store(0, Ordering::Relaxed);
         Ok(communicator)
     }
 
@@ -68,23 +89,56 @@ impl Communicator {
     /// NCCL's [`ReduceOp::Mean`] first multiplies by 1/n rounded to the element type. That cannot
     /// overflow, but it biases `bf16` by up to 0.4% unless n is a power of two.
     pub fn all_reduce(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(label, Collective::AllReduce(op), buffer)
+        self.issue(label, Collective::AllReduce(op), buffer, Checks::Ours)
     }
 
     /// Replaces the elements by those of rank `root`.
     pub fn broadcast(&self, label: &str, buffer: Buffer, root: usize) -> Work {
-        self.issue(label, Collective::Broadcast { root }, buffer)
+        self.issue(label, Collective::Broadcast { root }, buffer, Checks::Ours)
     }
 
     /// The buffer has one equal share for each rank. Fills in the others' shares.
     pub fn all_gather(&self, label: &str, buffer: Buffer) -> Work {
-        self.issue(label, Collective::AllGather, buffer)
+        self.issue(label, Collective::AllGather, buffer, Checks::Ours)
     }
 
     /// The buffer has one equal share for each rank. Replaces this rank's share by its reduction
     /// across ranks.
     pub fn reduce_scatter(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(label, Collective::ReduceScatter(op), buffer)
+        self.issue(label, Collective::ReduceScatter(op), buffer, Checks::Ours)
+    }
+
+    /// Starts a collective with no word between the hosts, for a caller that checks many at once.
+    ///
+    /// Calls that differ between ranks hang until the time-out, or give garbage. So does a kernel
+    /// that another rank aborts, with no error here. Before the results count, each rank calls
+    /// [`commit`](Self::commit) or [`synchronize`](Self::synchronize), and *then* all compare the
+    /// calls that they made, over the host group.
+    pub fn enqueue(&self, label: &str, collective: Collective, buffer: Buffer) -> Work {
+        self.issue(label, collective, buffer, Checks::Callers)
+    }
+
+    /// Promises never to abort what was [enqueued](Self::enqueue) so far, so that it cannot end on
+    /// garbage. It does not wait for the device.
+    ///
+    /// If one of those calls then cannot finish, the GPU's context is made to fail: all that waits for the
+    /// GPU or reads from it gets an error, and this process cannot use it again.
+    pub fn commit(&self) -> Result<()> {
+        let Some(last) = lock(&self.issued).last_enqueued.clone() else {
+            return Ok(());
+        };
+        // Only a kernel that is on the stream can be left to finish.
+        self.waiter().until_launched(&last)?;
+        match self.commits.extend_to(last.number) {
+            true => Ok(()),
+            false => Err(self.waiter().cause("committing NCCL's calls")),
+        }
+    }
+
+    /// Waits until this rank's GPU has finished all that was [enqueued](Self::enqueue).
+    pub fn synchronize(&self) -> Result<()> {
+        let last = lock(&self.issued).last_enqueued.clone();
+        last.map_or(Ok(()), |last| self.waiter().until_ended(&last).map(drop))
     }
 
     /// The bytes that this rank's calls would send on a ring. NCCL does not tell the true figure.
@@ -92,49 +146,77 @@ impl Communicator {
         self.bytes_sent.load(Ordering::Relaxed)
     }
 
-    fn issue(&self, label: &str, collective: Collective, mut buffer: Buffer) -> Work {
+    fn waiter(&self) -> Waiter {
+        Waiter {
+            watch: self.watch.clone(),
+            gpu: self.gpu.clone(),
+            commits: self.commits.clone(),
+            worker: self.worker.thread().clone(),
+        }
+    }
+
+    fn issue(&self, label: &str, collective: Collective, mut buffer: Buffer, by: Checks) -> Work {
         let description = format!(
             "NCCL {collective} of {} {:?} ({label})",
             buffer.len, buffer.element
         );
-        if let Some(other) = buffer.gpu_index.filter(|&index| index != self.gpu_index) {
-            let problem = format!("its buffer is on GPU {other}, not {}", self.gpu_index);
+        let written = self.mark_written(&buffer, by).unwrap_or_else(|problem| {
             self.watch
                 .fail(self.watch.device_error(&description, &problem));
+            None
+        });
+        let mut issued = lock(&self.issued);
+        let is_sound = self.watch.check().is_ok();
+        let agreement =
+            (is_sound && by == Checks::Ours).then(|| self.agree(&description, &mut buffer));
+        if is_sound {
+            let bytes = collective.bytes_sent(buffer.bytes(), self.watch.world_size);
+            self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
         }
-        let (reply, outcome) = mpsc::channel();
-        let requests = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(requests) = &*requests {
-            let agreement = match self.watch.check() {
-                Ok(()) => {
-                    let bytes = collective.bytes_sent(buffer.bytes(), self.watch.world_size);
-                    self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
-                    self.agree(&description, &mut buffer)
-                }
-                // The worker still takes the buffer, and frees it after the abort. Freed here, it
-                // would wait for a kernel that may hang.
-                Err(_) => self.watch.group.submit(|_| Ok(())),
-            };
-            let call = Call {
+        issued.count += 1;
+        let progress = Arc::new(Progress::new(issued.count, description));
+        if by == Checks::Callers {
+            issued.last_enqueued = Some(progress.clone());
+        }
+        let buffer = Arc::new(Mutex::new(Some(buffer)));
+        let request = Request {
+            call: Call {
                 collective,
-                description: description.clone(),
-                buffer,
-                reply,
-            };
-            // If the worker has just failed, the reply is dropped and `Work` asks the watch why.
-            let _ = requests.send((call, agreement));
+                buffer: buffer.clone(),
+                needs_confirmation: by == Checks::Ours,
+                progress: progress.clone(),
+            },
+            agreement,
+            written,
+            ticket: self.gpu.shared.order.take_ticket(),
+        };
+        // Even after a failure the worker takes the buffer, and frees it after the abort. Freed
+        // here, it would wait for a kernel that may hang.
+        if (issued.requests.as_ref()).is_none_or(|requests| requests.send(request).is_err()) {
+            progress.set(Stage::Abandoned);
         }
-        Work {
-            watch: self.watch.clone(),
-            description,
-            outcome,
-            received: OnceCell::new(),
+        self.worker.thread().unpark();
+        Work::new(self.waiter(), progress, buffer)
+    }
+
+    /// An event behind the kernels that write `buffer`, if it names their stream.
+    fn mark_written(&self, buffer: &Buffer, by: Checks) -> Result<Option<Event>, String> {
+        let own = self.gpu.index;
+        if let Some(other) = buffer.gpu_index.filter(|&index| index != own) {
+            return Err(format!("its buffer is on GPU {other}, not {own}"));
         }
+        if by == Checks::Callers && buffer.wait_until_written.is_some() {
+            return Err("an enqueued call needs `Buffer::on_stream`, not `after`".into());
+        }
+        let Some(stream) = buffer.stream else {
+            return Ok(None);
+        };
+        let _current = self.gpu.enter().map_err(|error| error.to_string())?;
+        stream.mark().map(Some).map_err(|error| error.to_string())
     }
 
     /// NCCL hangs or corrupts data when calls differ, so the host group compares them first, as
-    /// the label of a barrier. Ranks enter it once their data is written, so no NCCL kernel
-    /// occupies a GPU while another rank still computes.
+    /// the label of a barrier.
     fn agree(&self, description: &str, buffer: &mut Buffer) -> burn_ddp_gloo::Work<()> {
         let wait_until_written = buffer.wait_until_written.take();
         let failed = format!("the data for {description} could not be computed");
@@ -168,78 +250,19 @@ fn bounded(wait: WaitUntilWritten, group: &Group) -> Result<(), String> {
 impl Drop for Communicator {
     /// Lets issued calls finish, for a bounded time. A thread that NCCL holds is left behind.
     fn drop(&mut self) {
-        self.requests
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
-        let Some(worker) = self.worker.take() else {
-            return;
-        };
-        let since = Instant::now();
-        while !worker.is_finished() && since.elapsed() < 2 * TIME_TO_CLOSE {
-            thread::sleep(pause(since));
-        }
-        if worker.is_finished() {
-            let _ = worker.join();
-        } else {
-            tracing::warn!(
-                "NCCL is still busy on rank {}; not waiting for it",
-                self.watch.rank
-            );
-        }
-    }
-}
-
-/// A collective under way. Dropping this does not cancel it.
-#[derive(Debug)]
-#[must_use = "only `wait` tells whether the collective succeeded"]
-pub struct Work {
-    watch: Watch,
-    description: String,
-    outcome: Receiver<Outcome>,
-    received: OnceCell<Outcome>,
-}
-
-impl Work {
-    /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_done(&self) -> bool {
-        match self.outcome.try_recv() {
-            Ok(outcome) => self.received.set(outcome).is_ok(),
-            Err(TryRecvError::Disconnected) => true,
-            Err(TryRecvError::Empty) => {
-                self.received.get().is_some() || self.watch.check().is_err()
+        lock(&self.issued).requests.take();
+        self.worker.thread().unpark();
+        let (since, mut sound_for) = (Instant::now(), Duration::ZERO);
+        while !self.worker.is_finished() {
+            // The GPU may be far behind the host, and the other ranks need its kernels.
+            if self.watch.check().is_ok() {
+                sound_for = since.elapsed().min(self.watch.timeout());
             }
-        }
-    }
-
-    /// Gives the buffer back once the device has finished, so that any stream may use it.
-    pub fn wait(self) -> Result<Buffer> {
-        Ok(self.wait_timed()?.0)
-    }
-
-    /// Like [`wait`](Self::wait), and also says when the collective was seen to end.
-    pub fn wait_timed(self) -> Result<(Buffer, Instant)> {
-        match self.received.into_inner() {
-            Some(outcome) => outcome,
-            None => receive(&self.outcome, &self.watch, &self.description)?,
-        }
-    }
-}
-
-/// Waits for the worker. It keeps the deadlines; the one here is for when NCCL blocks it, as
-/// `NCCL_COMM_BLOCKING=1` allows.
-fn receive<T>(channel: &Receiver<T>, watch: &Watch, during: &str) -> Result<T> {
-    let (since, limit) = (Instant::now(), watch.timeout().saturating_mul(4));
-    loop {
-        match channel.recv_timeout(WAITER_POLL) {
-            Ok(value) => return Ok(value),
-            Err(RecvTimeoutError::Disconnected) => {
-                return Err(watch.fail(watch.device_error(during, "NCCL's thread has ended")));
+            if since.elapsed() > sound_for + 3 * TIME_TO_CLOSE {
+                let rank = self.watch.rank;
+                return tracing::warn!("NCCL is still busy on rank {rank}; not waiting for it");
             }
-            Err(RecvTimeoutError::Timeout) if watch.check().is_ok() && since.elapsed() < limit => {}
-            Err(RecvTimeoutError::Timeout) => {
-                return Err(watch.fail(watch.timeout_error(during, limit)));
-            }
+            pause(since);
         }
     }
 }

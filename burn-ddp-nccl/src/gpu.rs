@@ -1,12 +1,16 @@
-//! One GPU, through the CUDA driver: its context, memory, streams and events.
+//! One GPU, through the CUDA driver: its context and its memory.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::result::{self as driver, DriverError};
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUevent, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUcontext, CUdevice};
 
-use crate::{Buffer, Element, Error, Library, Result};
+use crate::launch_order::LaunchOrder;
+use crate::rendezvous::may_share_gpu;
+use crate::stream::Stream;
+use crate::trap::Trap;
+use crate::{Buffer, Element, Error, Library, Result, lock};
 
 /// A CUDA device, used through its primary context, which it shares with the rest of the process.
 #[derive(Clone, Debug)]
@@ -14,7 +18,19 @@ pub struct Gpu {
     pub(crate) library: Library,
     pub(crate) index: usize,
     pub(crate) uuid: [u8; 16],
-    context: Arc<Context>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// What all of a GPU's communicators share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    /// Kernels of two communicators can deadlock unless they run in one order on every rank. So
+    /// all take this stream, in the order of their calls.
+    pub stream: Stream,
+    pub order: LaunchOrder,
+    pub trap: Trap,
+    /// Last, so that it outlives what was made in it.
+    context: Context,
 }
 
 #[derive(Debug)]
@@ -28,10 +44,45 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+impl Context {
+    fn enter(&self) -> Result<Current, DriverError> {
+        // SAFETY: the context is retained.
+        unsafe { sys::cuCtxPushCurrent_v2(self.raw) }.result()?;
+        Ok(Current(()))
+    }
+}
+
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this gives back the one reference that `Gpu::open` took.
+        // SAFETY: this gives back the one reference that `Shared::new` took.
         let _ = unsafe { driver::primary_ctx::release(self.device) };
+    }
+}
+
+impl Shared {
+    fn of(device: CUdevice) -> Result<Arc<Self>, DriverError> {
+        static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+        let mut open = lock(&OPEN);
+        open.retain(|shared| shared.strong_count() > 0);
+        let mut all = open.iter().filter_map(Weak::upgrade);
+        // Threads that are ranks on one GPU would wait for each other on one stream.
+        match all.find(|shared| shared.context.device == device && !may_share_gpu()) {
+            Some(shared) => Ok(shared),
+            None => Self::new(device).inspect(|shared| open.push(Arc::downgrade(shared))),
+        }
+    }
+
+    fn new(device: CUdevice) -> Result<Arc<Self>, DriverError> {
+        // SAFETY: the driver gave us this device.
+        let raw = unsafe { driver::primary_ctx::retain(device) }?;
+        let context = Context { device, raw };
+        let current = context.enter()?;
+        Ok(Arc::new(Self {
+            stream: Stream::new(&current)?,
+            order: LaunchOrder::default(),
+            trap: Trap::load(&current)?,
+            context,
+        }))
     }
 }
 
@@ -62,15 +113,15 @@ impl Gpu {
         }
         let failed = |error| Error::Unavailable(format!("GPU {index} cannot be opened: {error}"));
         let device = driver::device::get(index as c_int).map_err(failed)?;
-        let uuid = bytemuck::cast(driver::device::get_uuid(device).map_err(failed)?.bytes);
-        // SAFETY: the driver just gave us this device.
-        let raw = unsafe { driver::primary_ctx::retain(device) }.map_err(failed)?;
-        let context = Arc::new(Context { device, raw });
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: it writes one id. Unlike the first version, it tells MIG slices apart.
+        let named = unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) };
+        named.result().map_err(failed)?;
         Ok(Self {
             library: library.clone(),
             index,
-            uuid,
-            context,
+            uuid: bytemuck::cast(uuid.bytes),
+            shared: Shared::of(device).map_err(failed)?,
         })
     }
 
@@ -109,7 +160,7 @@ impl Gpu {
             );
             return Err(Error::InvalidArgument(problem));
         }
-        if buffer.wait_until_written.is_some() {
+        if buffer.wait_until_written.is_some() || buffer.stream.is_some() {
             let problem = format!("a buffer of {buffer:?} may still be being written");
             return Err(Error::InvalidArgument(problem));
         }
@@ -126,10 +177,7 @@ impl Gpu {
 
     /// Makes this GPU the thread's current one until the guard is dropped.
     pub(crate) fn enter(&self) -> Result<Current> {
-        // SAFETY: the context is retained.
-        let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.context.raw) };
-        self.check("selecting the device", pushed.result())?;
-        Ok(Current(()))
+        self.check("selecting the device", self.shared.context.enter())
     }
 
     fn check<T>(&self, doing: &str, result: Result<T, DriverError>) -> Result<T> {
@@ -143,7 +191,7 @@ pub(crate) struct Current(());
 impl Drop for Current {
     fn drop(&mut self) {
         let mut popped = std::ptr::null_mut();
-        // SAFETY: this undoes the push of `Gpu::enter`, on the same thread.
+        // SAFETY: this undoes the push of `Context::enter`, on the same thread.
         let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut popped) };
     }
 }
@@ -159,53 +207,5 @@ impl Drop for Allocation {
             // SAFETY: we allocated it, and its buffer is gone.
             let _ = unsafe { driver::free_sync(self.address) };
         }
-    }
-}
-
-/// A stream of the current context, which neither waits for compute nor holds it up.
-pub(crate) struct Stream(pub CUstream);
-
-impl Stream {
-    pub fn new(_current: &Current) -> Result<Self, DriverError> {
-        // At high priority a collective starts without waiting for backward's queued blocks.
-        let (_, highest) = driver::stream::get_priority_range()?;
-        driver::stream::create_with_priority(driver::stream::StreamKind::NonBlocking, highest)
-            .map(Self)
-    }
-
-    /// An event that is reached when all work now on the stream has run.
-    pub fn mark(&self) -> Result<Event, DriverError> {
-        let event = Event(driver::event::create(
-            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING,
-        )?);
-        // SAFETY: both are alive and of the current context.
-        unsafe { driver::event::record(event.0, self.0) }?;
-        Ok(event)
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // SAFETY: we made it. The driver keeps it until its work has run.
-        let _ = unsafe { driver::stream::destroy(self.0) };
-    }
-}
-
-pub(crate) struct Event(CUevent);
-
-impl Event {
-    pub fn is_reached(&self) -> Result<bool, DriverError> {
-        // SAFETY: the event is alive.
-        match unsafe { driver::event::query(self.0) } {
-            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-            other => other.map(|()| true),
-        }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: we made it. The driver keeps it until it is reached.
-        let _ = unsafe { driver::event::destroy(self.0) };
     }
 }

@@ -7,7 +7,7 @@ use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 
 use crate::abi::{Config, Status};
 use crate::call::{Collective, nccl_op};
-use crate::gpu::Stream;
+use crate::stream::RawStream;
 use crate::{Buffer, Library};
 
 /// A non-blocking communicator. Dropping it aborts it.
@@ -49,7 +49,7 @@ impl Handle {
         &mut self,
         collective: Collective,
         buffer: &Buffer,
-        stream: &Stream,
+        stream: RawStream,
     ) -> Result<(), String> {
         let nccl = &self.library.functions;
         let (raw, stream) = (*self.raw, stream.0.cast());

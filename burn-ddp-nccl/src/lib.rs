@@ -29,13 +29,27 @@ mod communicator;
 mod error;
 mod gpu;
 mod handle;
+mod launch_order;
 mod library;
 mod rendezvous;
+mod start;
+mod stream;
+mod trap;
 mod watch;
+mod work;
 mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use buffer::{Buffer, Element, ElementType};
-pub use communicator::{Communicator, Work};
+pub use call::Collective;
+pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use gpu::Gpu;
 pub use library::Library;
+pub use work::Work;
+
+/// Locks through poison: no panic leaves these values half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

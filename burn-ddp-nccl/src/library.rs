@@ -24,6 +24,7 @@ pub struct Library {
 
 impl Library {
     /// Loads the file that `BURN_DDP_NCCL_LIBRARY` names, or else the system's `libnccl.so.2`.
+    /// That runs its code: see [`load_from`](Self::load_from).
     pub fn load() -> Result<Self> {
         match std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()) {
             Some(path) => {
@@ -33,7 +34,10 @@ impl Library {
         }
     }
 
-    /// Loads this file, which runs its code. It must be NCCL 2.14 or later.
+    /// Loads this file, which must be NCCL 2.14 or later.
+    ///
+    /// Loading runs the file's code with all of this process's rights, before anything can be
+    /// checked. It is not `unsafe`, but name only a file that you would run as a program.
     pub fn load_from(path: impl AsRef<Path>) -> Result<Self> {
         if !cfg!(target_os = "linux") {
             return Err(Error::Unavailable("NCCL exists only on Linux".into()));
@@ -41,8 +45,8 @@ impl Library {
         let path = path.as_ref();
         let unusable = |why: String| {
             Error::Unavailable(format!(
-                "NCCL cannot be loaded from {path:?}: {why}. Install NCCL {} or later (`pip install \
-                 nvidia-nccl-cu12` has it) and set {PATH_VARIABLE} to the path of its {DEFAULT_NAME}",
+                "NCCL cannot be loaded from {path:?}: {why}. Install NCCL {} or later (a PyTorch \
+                 for CUDA brings it, under site-packages/nvidia/nccl/lib) and set {PATH_VARIABLE} to the path of its {DEFAULT_NAME}",
                 show_version(abi::OLDEST_VERSION),
             ))
         };

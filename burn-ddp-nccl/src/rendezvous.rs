@@ -1,5 +1,7 @@
 //! Gives NCCL's id to every rank, and refuses the groups on which NCCL would fail obscurely.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use burn_ddp_gloo::Group;
 use cudarc::nccl::sys::ncclUniqueId;
 
@@ -14,9 +16,16 @@ const OLDEST_VERSION_WITH_SHARING: i32 = 23000;
 #[repr(C)]
 struct Introduction {
     uuid: [u8; 16],
+    /// A hash of `NCCL_HOSTID`. NCCL takes ranks that differ in it to be on different hosts.
+    host_id: u32,
     gpu_index: u32,
     version_code: i32,
     may_share_gpu: u32,
+}
+
+/// Whether the user lets NCCL put several ranks on one GPU.
+pub(crate) fn may_share_gpu() -> bool {
+    std::env::var_os(SHARING_VARIABLE).is_some_and(|value| value == "1")
 }
 
 /// Every rank gets the same id or the same refusal.
@@ -24,10 +33,12 @@ pub(crate) fn agree_on_id(group: &Group, gpu: &Gpu) -> Result<ncclUniqueId> {
     // The label is compared across ranks, so an id never crosses from one generation to another.
     let group = group.labelled(format!("NCCL id of generation {}", group.generation()));
     let version_code = gpu.library.version_code;
-    let may_share_gpu = version_code >= OLDEST_VERSION_WITH_SHARING
-        && std::env::var_os(SHARING_VARIABLE).is_some_and(|value| value == "1");
+    let may_share_gpu = version_code >= OLDEST_VERSION_WITH_SHARING && may_share_gpu();
+    let mut host_id = DefaultHasher::new();
+    std::env::var_os("NCCL_HOSTID").hash(&mut host_id);
     let own = Introduction {
         uuid: gpu.uuid,
+        host_id: host_id.finish() as u32,
         gpu_index: gpu.index as u32,
         version_code,
         may_share_gpu: may_share_gpu.into(),
@@ -55,7 +66,8 @@ fn objection(everyone: &[Introduction], hosts: &[String]) -> Option<String> {
             ));
         }
         let other = everyone[..rank].iter().position(|other| {
-            other.uuid == this.uuid && (other.may_share_gpu == 0 || this.may_share_gpu == 0)
+            (other.uuid, other.host_id) == (this.uuid, this.host_id)
+                && (other.may_share_gpu == 0 || this.may_share_gpu == 0)
         })?;
         Some(format!(
             "ranks {other} and {rank} both use GPU {} of {host}, and NCCL needs a GPU for each \

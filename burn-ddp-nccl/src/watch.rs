@@ -1,5 +1,6 @@
 //! Ties a communicator to one generation of the host group: each learns of the other's failure.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ pub(crate) struct Watch {
     pub world_size: usize,
     generation: u64,
     failure: Arc<OnceLock<Error>>,
+    /// Until then a failure spares the group, which can still do without NCCL.
+    has_started: Arc<AtomicBool>,
 }
 
 impl Watch {
@@ -28,7 +31,12 @@ impl Watch {
             world_size: group.world_size(),
             generation: group.generation(),
             failure: Arc::default(),
+            has_started: Arc::default(),
         }
+    }
+
+    pub fn mark_started(&self) {
+        self.has_started.store(true, Ordering::SeqCst);
     }
 
     /// The first failure of the communicator or of its generation.
@@ -45,14 +53,15 @@ impl Watch {
 
     /// Ends the generation on every rank because of `error`, unless the group knows a better cause.
     pub fn fail(&self, error: Error) -> Error {
-        if matches!(error, Error::Device(_)) && self.world_size > 1 {
+        let has_started = self.has_started.load(Ordering::SeqCst);
+        if matches!(error, Error::Device(_)) && self.world_size > 1 && has_started {
             let started = Instant::now();
             while self.check().is_ok() && started.elapsed() < TIME_TO_NAME_A_PEER {
-                thread::sleep(pause(started));
+                pause(started);
             }
         }
         let known = self.check().err();
-        let is_news = known.is_none();
+        let is_news = known.is_none() && has_started;
         let cause = self.failure.get_or_init(|| {
             if is_news {
                 self.group.abort(&error.to_string());
@@ -79,7 +88,11 @@ impl Watch {
     }
 }
 
-/// How long to sleep between polls: a twentieth of the wait so far, which bounds the time lost.
-pub(crate) fn pause(waiting_since: Instant) -> Duration {
-    (waiting_since.elapsed() / 20).clamp(Duration::from_micros(10), Duration::from_millis(2))
+/// Lets time pass between two polls, unless the thread is unparked. A short wait only yields, and
+/// a longer one sleeps for a twentieth of the time so far, which bounds the time lost.
+pub(crate) fn pause(waiting_since: Instant) {
+    match waiting_since.elapsed() {
+        waited if waited < Duration::from_micros(500) => thread::yield_now(),
+        waited => thread::park_timeout((waited / 20).min(Duration::from_millis(2))),
+    }
 }

@@ -31,6 +31,8 @@
 extern crate self as burn_ddp;
 
 mod config;
+#[cfg(feature = "cubecl")]
+mod cube;
 mod data;
 mod ddp;
 mod decorator;
@@ -39,6 +41,7 @@ mod group;
 mod hooks;
 #[cfg(feature = "train")]
 mod learner;
+mod packing;
 mod reducer;
 mod replica;
 mod signals;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm", feature = "cpu"))]
 use burn::backend::Cube;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
 use burn::backend::autodiff::grads::Gradients;
@@ -132,7 +132,7 @@ impl fmt::Debug for Action {
 
 #[backend_extension(
     Flex,
-    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm", feature = "cpu")),
     Autodiff,
 )]
 trait Tripwire: Backend {
@@ -143,7 +143,7 @@ trait Tripwire: Backend {
 }
 
 impl Tripwire for Flex {}
-#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm", feature = "cpu"))]
 impl Tripwire for Cube {}
 
 impl<B: Backend, C: CheckpointStrategy> Tripwire for Autodiff<B, C> {

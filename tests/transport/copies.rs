@@ -35,7 +35,12 @@ struct Recorder;
 
 impl<S: tracing::Subscriber> Layer<S> for Recorder {
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        if event.metadata().target() == "burn_ddp::transport::host" {
+        if event
+            .metadata()
+            .target()
+            .starts_with("burn_ddp::transport::")
+            && *event.metadata().level() == tracing::Level::TRACE
+        {
             let mut transfer = Transfer {
                 message: String::new(),
                 elements: 0,

@@ -76,6 +76,7 @@ pub(crate) struct Node {
     pub config: GroupConfig,
     pub credentials: Credentials,
     pub bytes_sent: AtomicU64,
+    pub collectives: AtomicU64,
     state: Mutex<State>,
     changed: Condvar,
     /// The generation in which calls may run, if any, for a check that takes no lock.
@@ -95,6 +96,7 @@ impl Node {
             config,
             credentials,
             bytes_sent: AtomicU64::new(0),
+            collectives: AtomicU64::new(0),
             healthy: AtomicU64::new(view.generation),
             state: Mutex::new(State {
                 view,

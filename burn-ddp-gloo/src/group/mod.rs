@@ -131,6 +131,11 @@ impl Group {
         self.core.node().bytes_sent.load(Ordering::Relaxed)
     }
 
+    /// The collectives that this process has begun, in all generations and subgroups.
+    pub fn collectives(&self) -> u64 {
+        self.core.node().collectives.load(Ordering::Relaxed)
+    }
+
     /// How long a call may wait for ranks that are alive.
     pub fn collective_timeout(&self) -> Duration {
         self.core.node().config.collective_timeout

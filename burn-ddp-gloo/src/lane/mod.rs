@@ -125,6 +125,7 @@ impl Lane {
         caller: Caller,
         algorithm: impl FnOnce(&mut Collective) -> Result<(), Stop>,
     ) -> Result<()> {
+        self.waiter.node.collectives.fetch_add(1, Ordering::Relaxed);
         self.run(signature, caller, |lane, call| {
             let mut collective = lane.collective(call.encode());
             let outcome = algorithm(&mut collective);

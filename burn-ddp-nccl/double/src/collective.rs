@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     AllReduce { op: u32 },
     Broadcast { root: usize },
@@ -11,7 +11,7 @@ pub enum Kind {
 }
 
 /// What must be equal on every rank.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     pub kind: Kind,
     pub count: usize,
@@ -66,35 +66,50 @@ pub unsafe fn scribble(kernel: &Kernel, world_size: usize) {
     unsafe { (kernel.receive as *mut u8).write_bytes(0xff, kernel.receive_bytes(world_size)) };
 }
 
-/// Runs one collective, given every rank's kernel.
+/// What a rank posts: a line that describes its call, then its input.
 ///
 /// # Safety
-/// The calls are equal and their memory is allocated.
-pub unsafe fn run(kernels: &[Kernel]) {
-    let Call {
-        kind, data_type, ..
-    } = kernels[0].call;
-    let bytes = kernels[0].send_bytes(kernels.len());
-    let inputs: Vec<&[u8]> = kernels
-        .iter()
-        // SAFETY: the caller's promise. Nothing is written while these are in use.
-        .map(|kernel| unsafe { std::slice::from_raw_parts(kernel.send as *const u8, bytes) })
-        .collect();
-    let result = match kind {
-        Kind::AllReduce { op } | Kind::ReduceScatter { op } => reduce(&inputs, data_type, op),
+/// The kernel's memory is allocated.
+pub unsafe fn input(kernel: &Kernel, world_size: usize) -> Vec<u8> {
+    let (start, bytes) = (kernel.send as *const u8, kernel.send_bytes(world_size));
+    // SAFETY: the caller's promise.
+    [&*heading(kernel), unsafe {
+        std::slice::from_raw_parts(start, bytes)
+    }]
+    .concat()
+}
+
+/// Like [`input`], with every element NaN.
+pub fn garbage(kernel: &Kernel, world_size: usize) -> Vec<u8> {
+    [heading(kernel), vec![0xff; kernel.send_bytes(world_size)]].concat()
+}
+
+fn heading(kernel: &Kernel) -> Vec<u8> {
+    format!("{:?}\n", kernel.call).into_bytes()
+}
+
+/// Runs this rank's kernel on what all ranks have `posted`, unless their calls differ.
+///
+/// # Safety
+/// The kernel's memory is allocated.
+pub unsafe fn run(kernel: &Kernel, rank: usize, posted: &[Vec<u8>]) -> bool {
+    let heading = heading(kernel);
+    let inputs = posted.iter().map(|it| it.strip_prefix(&*heading));
+    let Some(inputs) = inputs.collect::<Option<Vec<&[u8]>>>() else {
+        return false;
+    };
+    let (data_type, share) = (kernel.call.data_type, kernel.share_bytes());
+    let result = match kernel.call.kind {
+        Kind::AllReduce { op } => reduce(&inputs, data_type, op),
+        Kind::ReduceScatter { op } => {
+            reduce(&inputs, data_type, op)[rank * share..][..share].into()
+        }
         Kind::Broadcast { root } => inputs[root].to_vec(),
         Kind::AllGather => inputs.concat(),
     };
-    for (rank, kernel) in kernels.iter().enumerate() {
-        let part = match kind {
-            Kind::ReduceScatter { .. } => {
-                &result[rank * kernel.share_bytes()..][..kernel.share_bytes()]
-            }
-            _ => &result[..],
-        };
-        // SAFETY: the caller's promise.
-        unsafe { (kernel.receive as *mut u8).copy_from(part.as_ptr(), part.len()) };
-    }
+    // SAFETY: the caller's promise.
+    unsafe { (kernel.receive as *mut u8).copy_from(result.as_ptr(), result.len()) };
+    true
 }
 
 fn reduce(inputs: &[&[u8]], data_type: u32, op: u32) -> Vec<u8> {

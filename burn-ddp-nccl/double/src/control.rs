@@ -31,8 +31,15 @@ pub enum Fault {
     KernelMisleads,
     /// Kernels do not finish, and `ncclCommAbort` does not return.
     AbortBlocks,
-    /// The peers are in other processes: starting succeeds without them, and kernels hang.
-    PeersElsewhere,
+}
+
+/// One of the two events that order a collective against compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OrderingEvent {
+    /// NCCL's stream waits for it.
+    BeforeNccl,
+    /// The compute stream waits for it.
+    AfterNccl,
 }
 
 /// What has happened on one GPU.
@@ -44,6 +51,16 @@ pub struct Report {
     pub launched: usize,
     /// Copies between host and device.
     pub copies: usize,
+    /// Those of them that went to the host.
+    pub copies_to_host: usize,
+    /// Kernels that were launched, other than NCCL's.
+    pub kernels: usize,
+    /// Times that the host waited for the device, in the driver or by polling an event.
+    pub host_waits: usize,
+    /// Whether NCCL was given calls that differ between ranks.
+    pub met_different_calls: bool,
+    /// Whether a kernel has faulted, which ends the context.
+    pub has_failed: bool,
     /// Communicators that were aborted.
     pub aborted: usize,
     /// Communicators that were finalized and destroyed.
@@ -69,6 +86,19 @@ pub fn claim_gpus(count: usize) -> usize {
 /// Makes a GPU misbehave, until the next call.
 pub fn inject(gpu: usize, fault: Fault) {
     loaded::<fn(usize, Fault)>("nccl_double_inject")(gpu, fault);
+}
+
+/// Makes a GPU behave as if nothing waited for this event.
+pub fn ignore(gpu: usize, event: OrderingEvent) {
+    loaded::<fn(usize, OrderingEvent)>("nccl_double_ignore")(gpu, event);
+}
+
+/// Lets a GPU use memory that was allocated elsewhere.
+///
+/// # Safety
+/// These bytes are valid whenever that GPU is asked to use them.
+pub unsafe fn lend_memory(gpu: usize, address: usize, bytes: usize) {
+    loaded::<fn(usize, usize, usize)>("nccl_double_lend_memory")(gpu, address, bytes);
 }
 
 /// What has happened on a GPU so far.
@@ -103,4 +133,18 @@ fn nccl_double_report(gpu: usize) -> Report {
 #[unsafe(no_mangle)]
 fn nccl_double_set_version(code: i32) {
     crate::nccl::VERSION.set(code);
+}
+
+#[unsafe(no_mangle)]
+fn nccl_double_ignore(gpu: usize, event: OrderingEvent) {
+    machine().gpu(gpu).ignored = Some(event);
+}
+
+#[unsafe(no_mangle)]
+fn nccl_double_lend_memory(gpu: usize, address: usize, bytes: usize) {
+    let mut machine = machine();
+    let memory = &mut machine.gpu(gpu).memory;
+    // The lender may have cut its memory up in another way before.
+    memory.retain(|&start, (_, len)| start + *len <= address || address + bytes <= start);
+    memory.insert(address, (Vec::new(), bytes));
 }

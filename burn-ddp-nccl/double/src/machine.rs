@@ -1,14 +1,18 @@
-//! The state of the pretend machine, and its clock: work advances only while somebody polls.
+//! The state of the pretend machine.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::thread::ThreadId;
 
-use crate::collective::{self, Kernel};
-use crate::{Fault, Report};
+use crate::collective::Kernel;
+use crate::peers::Peers;
+use crate::races::{Clock, Place, User, Uses};
+use crate::schedule::Task;
+use crate::{Fault, OrderingEvent, Report, ptx, setting};
 
-/// How many polls pass before anything happens.
+/// How many polls pass before NCCL does anything.
 pub const DELAY: u32 = 3;
 
 thread_local! {
@@ -23,26 +27,33 @@ pub fn current_gpu() -> Option<usize> {
 #[derive(Default)]
 pub struct Gpu {
     pub fault: Fault,
+    pub ignored: Option<OrderingEvent>,
     pub report: Report,
-    /// By address. Words, for their alignment, and the length in bytes.
-    pub memory: BTreeMap<usize, (Vec<u64>, usize)>,
+    /// By address: the allocation, unless the memory is lent, and the length in bytes.
+    pub memory: BTreeMap<usize, (Vec<u8>, usize)>,
+    /// What the host has seen to be done.
+    pub seen: Clock,
+    uses: Uses,
 }
 
-pub enum Task {
-    Kernel(Kernel),
-    Event(usize),
-}
-
+#[derive(Default)]
 pub struct Stream {
     pub gpu: usize,
+    /// Only streams for NCCL are made with a priority.
+    pub is_for_nccl: bool,
     pub tasks: VecDeque<Task>,
+    pub done: u64,
+    /// What the next task comes after.
+    pub clock: Clock,
     pub polls: u32,
 }
 
+#[derive(Default)]
 pub struct Event {
     pub gpu: usize,
-    pub stream: Option<usize>,
-    pub is_reached: bool,
+    pub place: Option<Place>,
+    pub clock: Clock,
+    pub was_polled_by_a_caller: bool,
 }
 
 /// The host side of a call that has answered `ncclInProgress`.
@@ -54,12 +65,14 @@ pub enum InProgress {
 
 pub struct Communicator {
     pub gpu: usize,
-    pub id: usize,
+    pub peers: Peers,
     pub rank: usize,
     pub world_size: usize,
     pub thread: ThreadId,
     pub in_progress: Option<InProgress>,
     pub polls: u32,
+    /// How many of its kernels have ended, and whether the next has posted its input.
+    pub kernels: (u64, bool),
     pub error: Option<u32>,
     pub is_finalized: bool,
     pub is_freed: bool,
@@ -71,6 +84,7 @@ pub struct Machine {
     gpus: BTreeMap<usize, Gpu>,
     pub streams: BTreeMap<usize, Stream>,
     pub events: BTreeMap<usize, Event>,
+    pub modules: BTreeMap<usize, Arc<ptx::Module>>,
     pub communicators: BTreeMap<usize, Communicator>,
 }
 
@@ -84,6 +98,10 @@ impl Machine {
         self.gpus.entry(index).or_default()
     }
 
+    pub fn stream(&mut self, handle: usize) -> &mut Stream {
+        self.streams.get_mut(&handle).expect("no such stream")
+    }
+
     pub fn new_number(&mut self) -> usize {
         self.last_handle += 1;
         self.last_handle
@@ -95,8 +113,13 @@ impl Machine {
     }
 
     pub fn require(&mut self, gpu: usize, holds: bool, violation: &str) -> bool {
-        if !holds {
-            self.gpu(gpu).report.violations.push(violation.into());
+        if !holds && setting("STRICT").is_some() {
+            eprintln!("the double found a breach on GPU {gpu}: {violation}");
+            std::process::abort();
+        }
+        let violations = &mut self.gpu(gpu).report.violations;
+        if !holds && !violations.iter().any(|known| known == violation) {
+            violations.push(violation.into());
         }
         holds
     }
@@ -112,82 +135,37 @@ impl Machine {
         )
     }
 
+    /// Puts a task that names these `ranges` at the end of a stream.
+    pub fn enqueue(&mut self, handle: usize, task: Task, ranges: &[Range<usize>]) {
+        let user = match task {
+            Task::Collective(_) => User::Nccl,
+            _ => User::LaunchOrCopy,
+        };
+        let stream = self.streams.get_mut(&handle).expect("no such stream");
+        let (index, gpu) = (stream.gpu, self.gpus.entry(stream.gpu).or_default());
+        stream.tasks.push_back(task);
+        let place = (handle, stream.done + stream.tasks.len() as u64);
+        stream.clock.join(&gpu.seen);
+        stream.clock.reach(place);
+        let races =
+            |range: &&Range<usize>| gpu.uses.races(user, (*range).clone(), place, &stream.clock);
+        let is_ordered = ranges.iter().filter(races).count() == 0;
+        self.require(index, is_ordered, user.race());
+    }
+
+    /// Checks a copy that the host makes itself, at once.
+    pub fn use_on_the_host(&mut self, index: usize, range: Range<usize>) {
+        let Gpu { uses, seen, .. } = self.gpu(index);
+        seen.reach((0, 0));
+        let races = uses.races(User::LaunchOrCopy, range, (0, 0), seen);
+        self.require(index, !races, User::LaunchOrCopy.race());
+    }
+
     /// Whether a call that waits for the whole GPU would never return.
     pub fn is_stuck(&self, gpu: usize) -> bool {
-        let is_live = |task: &Task| matches!(task, Task::Kernel(it) if !self.communicators[&it.communicator].is_freed);
+        let is_live = |task: &Task| matches!(task, Task::Collective(it) if !self.communicators[&it.communicator].is_freed);
         let mut streams = self.streams.values().filter(|stream| stream.gpu == gpu);
         self.gpus[&gpu].fault == Fault::KernelHangs
             && streams.any(|stream| stream.tasks.iter().any(is_live))
-    }
-
-    /// Runs the first task of a stream, if it has waited long enough and can run.
-    pub fn advance(&mut self, handle: usize) {
-        let stream = self.streams.get_mut(&handle).unwrap();
-        stream.polls += 1;
-        if stream.polls < DELAY {
-            return;
-        }
-        match stream.tasks.front() {
-            None => {}
-            Some(&Task::Event(event)) => {
-                self.events
-                    .entry(event)
-                    .and_modify(|event| event.is_reached = true);
-                self.finish_first(handle);
-            }
-            Some(&Task::Kernel(kernel)) => self.try_kernel(handle, kernel),
-        }
-    }
-
-    fn finish_first(&mut self, stream: usize) {
-        let stream = self.streams.get_mut(&stream).unwrap();
-        stream.tasks.pop_front();
-        stream.polls = 0;
-    }
-
-    fn try_kernel(&mut self, stream: usize, kernel: Kernel) {
-        let own = &self.communicators[&kernel.communicator];
-        let (gpu, id, world_size, is_aborted) = (own.gpu, own.id, own.world_size, own.is_freed);
-        let fails = is_aborted || self.gpu(gpu).fault == Fault::KernelFails;
-        let is_misled = self.communicators.values().any(|peer| {
-            peer.id == id && peer.gpu != gpu && self.gpus[&peer.gpu].fault == Fault::KernelMisleads
-        });
-        if fails || is_misled {
-            // A kernel that gives up has still written something.
-            if self.require_memory(gpu, kernel.receive, kernel.receive_bytes(world_size)) {
-                // SAFETY: just checked.
-                unsafe { collective::scribble(&kernel, world_size) };
-            }
-            self.communicators
-                .get_mut(&kernel.communicator)
-                .unwrap()
-                .error = fails.then_some(6);
-            return self.finish_first(stream);
-        }
-
-        let mut arrived = BTreeMap::new();
-        for (&handle, stream) in &self.streams {
-            if let Some(&Task::Kernel(kernel)) = stream.tasks.front() {
-                let peer = &self.communicators[&kernel.communicator];
-                if peer.id == id && !peer.is_freed && self.gpus[&peer.gpu].fault == Fault::None {
-                    arrived.insert(peer.rank, (handle, peer.gpu, kernel));
-                }
-            }
-        }
-        if arrived.len() < world_size {
-            return;
-        }
-        let mut is_sound = true;
-        for &(handle, gpu, peer) in arrived.values() {
-            is_sound &= self.require(gpu, peer.call == kernel.call, "ranks made different calls")
-                && self.require_memory(gpu, peer.send, peer.send_bytes(world_size))
-                && self.require_memory(gpu, peer.receive, peer.receive_bytes(world_size));
-            self.finish_first(handle);
-        }
-        if is_sound {
-            let kernels: Vec<Kernel> = arrived.values().map(|&(_, _, kernel)| kernel).collect();
-            // SAFETY: just checked.
-            unsafe { collective::run(&kernels) };
-        }
     }
 }

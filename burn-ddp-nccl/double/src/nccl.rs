@@ -2,12 +2,15 @@
 
 use std::cell::Cell;
 use std::ffi::c_char;
+use std::hash::{BuildHasher, RandomState};
 use std::thread;
 use std::time::Duration;
 
 use crate::Fault;
 use crate::collective::{Call, Kernel, Kind};
-use crate::machine::{Communicator, DELAY, InProgress, Machine, Task, current_gpu, machine};
+use crate::machine::{Communicator, DELAY, InProgress, Machine, current_gpu, machine};
+use crate::peers::Peers;
+use crate::schedule::Task;
 
 const SUCCESS: u32 = 0;
 const CUDA_ERROR: u32 = 1;
@@ -49,7 +52,7 @@ extern "C" fn ncclGetLastError(_communicator: usize) -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> u32 {
     // At the far end, so that an id that is cut short does not work.
-    *id.0.last_chunk_mut().unwrap() = machine().new_number().to_be_bytes();
+    *id.0.last_chunk_mut().unwrap() = RandomState::new().hash_one(()).to_be_bytes();
     SUCCESS
 }
 
@@ -64,7 +67,7 @@ extern "C" fn ncclCommInitRankConfig(
     let Some(gpu) = current_gpu() else {
         return CUDA_ERROR;
     };
-    let id = usize::from_be_bytes(*id.0.last_chunk().unwrap());
+    let id = u64::from_be_bytes(*id.0.last_chunk().unwrap());
     let (rank, world_size) = (rank as usize, world_size as usize);
     if id == 0 || config.magic != 0xcafe_beef || config.size < size_of::<Config>() {
         return INVALID_ARGUMENT;
@@ -72,15 +75,15 @@ extern "C" fn ncclCommInitRankConfig(
     let mut machine = machine();
     let is_non_blocking = config.version >= 21400 && config.blocking == 0;
     machine.require(gpu, is_non_blocking, "a communicator is blocking");
-    let is_new = !machine
-        .communicators
-        .values()
-        .any(|it| (it.id, it.rank) == (id, rank));
-    machine.require(gpu, is_new, "an id was used twice");
+    let Some(peers) = Peers::join(id, rank, world_size) else {
+        machine.require(gpu, false, "an id was used twice");
+        return INVALID_ARGUMENT;
+    };
     *communicator = machine.new_handle(gpu);
     let new = Communicator {
         gpu,
-        id,
+        peers,
+        kernels: (0, false),
         rank,
         world_size,
         thread: thread::current().id(),
@@ -128,6 +131,7 @@ impl Machine {
     fn free(&mut self, handle: usize) -> &mut crate::Report {
         let communicator = self.enter(handle);
         communicator.is_freed = true;
+        communicator.peers.leave();
         let gpu = communicator.gpu;
         let report = &mut self.gpu(gpu).report;
         report.handles -= 1;
@@ -138,18 +142,8 @@ impl Machine {
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(handle: usize, state: &mut u32) -> u32 {
     let mut machine = machine();
-    let Communicator {
-        gpu,
-        id,
-        world_size,
-        ..
-    } = *machine.enter(handle);
+    let gpu = machine.enter(handle).gpu;
     let fault = machine.gpu(gpu).fault;
-    let arrived = machine
-        .communicators
-        .values()
-        .filter(|peer| peer.id == id)
-        .count();
     let communicator = machine.enter(handle);
     communicator.polls += 1;
     let is_due = communicator.polls >= DELAY;
@@ -157,8 +151,7 @@ extern "C" fn ncclCommGetAsyncError(handle: usize, state: &mut u32) -> u32 {
         .in_progress
         .take_if(|call| match (call, fault) {
             (InProgress::Init, Fault::InitHangs) => false,
-            (InProgress::Init, Fault::PeersElsewhere) => is_due,
-            (InProgress::Init, _) => is_due && arrived == world_size,
+            (InProgress::Init, _) => is_due && communicator.peers.all_have_posted("joined"),
             (InProgress::Launch { .. }, Fault::LaunchHangs) => false,
             _ => is_due,
         });
@@ -177,12 +170,12 @@ extern "C" fn ncclCommGetAsyncError(handle: usize, state: &mut u32) -> u32 {
     *state = communicator.error.unwrap_or(pace);
     // Only now is the kernel on the stream: an event recorded sooner is reached too soon.
     if let Some(InProgress::Launch { stream, kernel }) = finished {
-        machine
-            .streams
-            .get_mut(&stream)
-            .unwrap()
-            .tasks
-            .push_back(Task::Kernel(kernel));
+        let ranks = machine.communicators[&handle].world_size;
+        let touched = [
+            kernel.send..kernel.send + kernel.send_bytes(ranks),
+            kernel.receive..kernel.receive + kernel.receive_bytes(ranks),
+        ];
+        machine.enqueue(stream, Task::Collective(kernel), &touched);
     }
     SUCCESS
 }
@@ -238,7 +231,7 @@ fn launch(send: usize, receive: usize, call: Call, communicator: usize, stream: 
         kernel.is_in_place(rank),
         "a collective was not in place",
     );
-    if machine.gpu(gpu).fault == Fault::LaunchFails {
+    if machine.gpu(gpu).fault == Fault::LaunchFails || machine.gpu(gpu).report.has_failed {
         return CUDA_ERROR;
     }
     machine.begin(communicator, InProgress::Launch { stream, kernel })

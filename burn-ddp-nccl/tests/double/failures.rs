@@ -9,7 +9,9 @@ use burn_ddp_gloo::{GroupConfig, ReduceOp};
 use burn_ddp_nccl::Error;
 use nccl_double::{Fault, claim_gpus, inject, report};
 
-use crate::ranks::{IMPATIENT, PATIENT, Rank, assert_mentions, final_report, on_ranks, wait_until};
+use crate::ranks::{
+    IMPATIENT, PATIENT, Rank, TRIALS, assert_mentions, final_report, on_ranks, wait_until,
+};
 
 /// Rank 1 of 3 has the fault. Every rank's error must hold `parts`.
 fn survives(fault: Fault, timeout: Duration, parts: &'static [&str]) {
@@ -83,7 +85,7 @@ fn no_memory_is_freed_before_a_hung_kernel_is_aborted() {
             .after(move || released.recv().map_err(|it| it.to_string()));
         let works =
             [rank.ones(1), unwritten].map(|it| communicator.all_reduce("", it, ReduceOp::Sum));
-        wait_until(|| report(rank.index).launched == 1);
+        wait_until(|| report(rank.index).launched == TRIALS + 1);
         rank.group.abort("a drill");
         assert!(works.into_iter().all(|work| work.wait().is_err()));
     });
@@ -157,7 +159,7 @@ fn different_calls_never_reach_nccl() {
             );
         });
         assert!(
-            reports.iter().all(|report| report.launched == 0),
+            reports.iter().all(|report| report.launched == TRIALS),
             "{difference}"
         );
     }
@@ -213,18 +215,16 @@ fn a_killed_peer_is_named_and_aborts_the_kernel() {
         let config = config
             .with_collective_timeout(PATIENT)
             .with_rendezvous_timeout(PATIENT);
-        let rank = Rank::new(
-            config.with_min_ranks(1).connect().unwrap(),
-            claim_gpus(2) + rank,
-        );
-        inject(rank.index, Fault::PeersElsewhere);
-        rank
+        let group = config.with_min_ranks(1).connect().unwrap();
+        Rank::new(group, claim_gpus(2) + rank)
     };
     if let Ok(port) = std::env::var(PORT) {
         // Its GPU's index is the highest, so that it differs from the parent's.
         claim_gpus(1000);
         let rank = join(1, port.parse().unwrap());
-        panic!("never killed: {:?}", rank.count(&rank.connect()));
+        let communicator = rank.connect();
+        inject(rank.index, Fault::KernelHangs);
+        panic!("never killed: {:?}", rank.count(&communicator));
     }
 
     let port = TcpListener::bind("127.0.0.1:0")
@@ -244,7 +244,7 @@ fn a_killed_peer_is_named_and_aborts_the_kernel() {
     let rank = join(0, port);
     let communicator = rank.connect();
     let work = communicator.all_reduce("bucket 3 of 7", rank.ones(1), ReduceOp::Sum);
-    wait_until(|| report(rank.index).launched == 1);
+    wait_until(|| report(rank.index).launched == TRIALS + 1);
     drop(peer);
     match work.wait() {
         Err(Error::Group(error)) if error.is_peer_failure() => {
@@ -254,7 +254,6 @@ fn a_killed_peer_is_named_and_aborts_the_kernel() {
     }
 
     drop(communicator);
-    inject(rank.index, Fault::None);
     rank.group.regroup().unwrap();
     assert_eq!(rank.count(&rank.connect()), Ok(1));
     let index = rank.index;

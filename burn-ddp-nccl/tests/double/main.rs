@@ -4,6 +4,7 @@
 
 #[path = "../../examples/check_gpus/conformance.rs"]
 mod conformance;
+mod enqueued;
 mod failures;
 mod ranks;
 mod starting;
@@ -26,17 +27,22 @@ fn the_conformance_suite_passes_on_1_to_4_ranks() {
 fn calls_return_at_once_queue_on_the_stream_and_copy_nothing() {
     let reports = on_ranks(3, PATIENT, |rank| {
         let communicator = rank.connect();
+        let before = report(rank.index);
         inject(rank.index, Fault::KernelHangs);
         let buffers: Vec<_> = (0..4).map(|_| rank.ones(6)).collect();
         let works: Vec<_> = (buffers.into_iter())
             .map(|buffer| communicator.all_reduce("bucket", buffer, ReduceOp::Sum))
             .collect();
-        wait_until(|| report(rank.index).launched == 4);
+        wait_until(|| report(rank.index).launched == before.launched + 4);
         assert!(!works.iter().any(|work| work.is_done()));
 
         inject(rank.index, Fault::None);
         wait_until(|| works.iter().all(|work| work.is_done()));
-        assert_eq!(report(rank.index).copies, 4, "only the uploads");
+        assert_eq!(
+            report(rank.index).copies,
+            before.copies + 4,
+            "only the uploads"
+        );
         for work in works {
             assert_eq!(
                 rank.gpu.download::<f32>(&work.wait().unwrap()).unwrap(),

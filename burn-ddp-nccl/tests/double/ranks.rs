@@ -13,6 +13,9 @@ pub const PATIENT: Duration = Duration::from_secs(100);
 /// A time-out that a test is meant to reach.
 pub const IMPATIENT: Duration = Duration::from_secs(4);
 
+/// The collectives with which a new communicator is tried out.
+pub const TRIALS: usize = 2;
+
 pub struct Rank {
     pub group: Group,
     pub gpu: Gpu,
@@ -93,7 +96,7 @@ pub fn final_report(gpu: usize) -> Report {
     wait_until(|| report(gpu).handles == 0);
     let report = report(gpu);
     assert!(
-        report.violations.is_empty() && report.allocations == 0,
+        report.violations.is_empty() && !report.met_different_calls && report.allocations == 0,
         "{report:?}"
     );
     report

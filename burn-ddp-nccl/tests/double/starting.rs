@@ -72,6 +72,8 @@ fn a_failure_to_start_frees_the_ranks_that_wait() {
                 "its last warning",
             ],
         );
+        assert!(matches!(error, Error::Unavailable(_)));
+        rank.group.barrier().unwrap();
     });
     assert!(reports.iter().all(|report| report.aborted == 1));
 }
@@ -82,5 +84,18 @@ fn a_start_that_hangs_times_out() {
         inject(rank.index, Fault::InitHangs);
         let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
         assert_mentions(&error, &["starting NCCL did not finish", "NCCL_DEBUG"]);
+    });
+}
+
+#[test]
+fn a_failure_in_the_first_collective_is_one_to_start() {
+    on_ranks(2, PATIENT, |rank| {
+        if rank.group.rank() == 1 {
+            inject(rank.index, Fault::LaunchFails);
+        }
+        let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
+        assert!(matches!(error, Error::Unavailable(_)));
+        assert_mentions(&error, &["starting NCCL", "failed on rank 1"]);
+        rank.group.barrier().unwrap();
     });
 }

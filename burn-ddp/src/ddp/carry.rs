@@ -13,6 +13,7 @@ use burn::tensor::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Ddp;
+use super::optimizer_record::load_optimizer;
 use crate::group::{decode, encode};
 use crate::reducer::LaunchOrder;
 use crate::support::lock;
@@ -35,10 +36,9 @@ impl TrainingState for ModuleOptimizer {
     }
 
     fn load(&mut self, bytes: Vec<u8>) -> Result<()> {
-        *self = self
-            .clone()
-            .from_bytes(Bytes::from_bytes_vec(bytes))
-            .map_err(about("optimizer"))?;
+        load_optimizer(Bytes::from_bytes_vec(bytes), |record| {
+            *self = self.clone().load_record(record);
+        })?;
         Ok(())
     }
 }

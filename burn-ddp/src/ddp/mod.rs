@@ -1,7 +1,9 @@
 //! The wrapper that a training loop talks to.
 
+mod buffers;
 mod carry;
 mod opening;
+mod optimizer_record;
 mod recovery;
 mod stepping;
 
@@ -13,10 +15,13 @@ use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
 use serde::{Deserialize, Serialize};
 
+use buffers::LastChanges;
 pub use carry::TrainingState;
 #[cfg(feature = "train")]
 pub(crate) use {
     carry::{Carry, StoredTensors, about, load_model},
+    opening::Openings,
+    optimizer_record::load_optimizer,
     recovery::Handover,
     stepping::MicroBatch,
 };
@@ -47,6 +52,7 @@ pub struct Ddp {
     synced: Versions,
     /// The buffers that have ever changed. A failure may leave their last sync half done.
     volatile: BTreeSet<usize>,
+    last_changes: Option<LastChanges>,
     /// Whether some ranks round differently, so that their optimizers drift apart.
     mixed_hardware: bool,
     /// What to go back to if the step under way fails.
@@ -103,6 +109,7 @@ impl Ddp {
             device,
             synced: Versions::default(),
             volatile: BTreeSet::new(),
+            last_changes: None,
             mixed_hardware: false,
             undo: None,
             rewrote_model: false,
@@ -173,6 +180,7 @@ impl Ddp {
     /// Every rank makes this call.
     pub fn check_replicas<M: Module>(&mut self, model: &mut M) -> Result<()> {
         self.ensure_aligned()?;
+        self.group.synchronize()?;
         let checked = Inventory::of(model).and_then(|inventory| {
             replica::compare(&self.group, &inventory)?;
             self.check_values(model, inventory).map(drop)

@@ -4,8 +4,9 @@ use burn::prelude::*;
 use bytemuck::{Pod, Zeroable};
 
 use super::Ddp;
+use crate::group::launches_kernels;
 use crate::reducer::Shares;
-use crate::replica::{self, Changes, Inventory, Versions};
+use crate::replica::{self, Changes, Inventory};
 use crate::support::lock;
 use crate::{Error, Result};
 
@@ -21,7 +22,23 @@ struct Opening {
     sees_joiner: u8,
     changed_a_buffer: u8,
     wants_timeline: u8,
-    padding: [u8; 4],
+    on_gpu: u8,
+    accumulates: u8,
+    padding: [u8; 2],
+}
+
+/// Every rank's opening.
+pub(crate) struct Openings(Vec<Opening>);
+
+#[cfg(feature = "train")]
+impl Openings {
+    /// Sets the weight of each rank's one micro-batch.
+    pub(crate) fn weighed(mut self, weight: impl Fn(usize) -> f64) -> Self {
+        for (rank, opening) in self.0.iter_mut().enumerate() {
+            (opening.total_weight, opening.last_weight) = (weight(rank), weight(rank));
+        }
+        self
+    }
 }
 
 /// What the ranks have agreed on for a step.
@@ -33,37 +50,73 @@ pub(super) struct Opened {
 }
 
 impl Ddp {
-    /// Agrees on the weights of a step, and brings the replicas in line for it.
-    pub(super) fn open_step<M: Module>(
-        &mut self,
-        model: &mut M,
-        mut inventory: Inventory,
-        weight: f64,
-        sampler: u64,
-        scale: f64,
-    ) -> Result<Opened> {
-        let mut changes = self.changed_buffers(&inventory, true)?;
-        let own = Opening {
+    fn opening(&self, inventory: &Inventory, changes: &Changes) -> Opening {
+        Opening {
             layout: inventory.layout,
-            sampler,
-            total_weight: lock(&self.reducer).accumulated.weight + weight,
-            last_weight: weight,
             got_signal: self.got_signal().into(),
             sees_joiner: self.group.host().has_waiting_joiners().into(),
             changed_a_buffer: (!changes.is_empty()).into(),
             wants_timeline: self.group.timeline().is_wanted().into(),
-            padding: [0; 4],
-        };
+            on_gpu: launches_kernels(&self.device).into(),
+            accumulates: self.undo.is_some().into(),
+            ..Opening::zeroed()
+        }
+    }
+
+    /// Gathers every rank's `numbers`, by rank. The openings of the next step travel with them,
+    /// which saves that step a round trip if `model` and the group stay as they are.
+    #[cfg(feature = "train")]
+    pub(crate) fn open_ahead<M: Module>(
+        &self,
+        label: String,
+        model: &M,
+        numbers: &[f64],
+    ) -> Result<(Vec<Vec<f64>>, Option<Openings>)> {
+        if self.is_alone() {
+            return Ok((vec![numbers.to_vec()], None));
+        }
+        let inventory = Inventory::of(model)?;
+        let own = self.opening(&inventory, &self.changed_buffers(&inventory, true)?);
+        let message = [bytemuck::bytes_of(&own), bytemuck::cast_slice(numbers)].concat();
+        let all = self.group.host().labelled(label).all_gather(&message)?;
+        let (numbers, openings) = (all.chunks(message.len()))
+            .map(|message| {
+                let (opening, numbers) = message.split_at(size_of::<Opening>());
+                let opening: Opening = bytemuck::pod_read_unaligned(opening);
+                (read_all(numbers), opening)
+            })
+            .unzip();
+        Ok((numbers, Some(Openings(openings))))
+    }
+
+    /// Agrees on the weights of a step, unless the openings were `heard` ahead, and brings the
+    /// replicas in line for it.
+    pub(super) fn open_step<M: Module>(
+        &mut self,
+        model: &mut M,
+        mut inventory: Inventory,
+        (weight, sampler): (f64, u64),
+        scale: f64,
+        heard: Option<Openings>,
+    ) -> Result<Opened> {
+        let mut changes = self.changed_buffers(&inventory, true)?;
         // The seed tells two wrapped models apart.
         let peers = self.group.host().labelled(format!(
             "start of step {} of model {:04x}",
             self.steps, self.seed as u16
         ));
-        let all = peers.all_gather(bytemuck::bytes_of(&own))?;
-        let all: Vec<Opening> = all
-            .chunks(size_of::<Opening>())
-            .map(bytemuck::pod_read_unaligned)
-            .collect();
+        let all: Vec<Opening> = match heard {
+            Some(Openings(all)) => all,
+            None => {
+                let own = Opening {
+                    sampler,
+                    total_weight: lock(&self.reducer).accumulated.weight + weight,
+                    last_weight: weight,
+                    ..self.opening(&inventory, &changes)
+                };
+                read_all(&peers.all_gather(bytemuck::bytes_of(&own))?)
+            }
+        };
 
         if let Some(rank) = all.iter().position(|rank| rank.got_signal == 1) {
             return Err(Error::Stopped { rank });
@@ -71,7 +124,7 @@ impl Ddp {
         if all.iter().any(|rank| rank.sees_joiner == 1) {
             return Err(Error::Joining);
         }
-        if all.iter().any(|rank| rank.layout != own.layout) {
+        if all.iter().any(|rank| rank.layout != inventory.layout) {
             replica::compare(&self.group, &inventory)?;
         }
         ensure_one_sampler(&all)?;
@@ -79,12 +132,23 @@ impl Ddp {
             totals: all.iter().map(|rank| rank.total_weight).collect(),
             lasts: all.iter().map(|rank| rank.last_weight).collect(),
             scale,
+            on_gpu: all.iter().any(|rank| rank.on_gpu == 1),
         };
         if all.iter().any(|rank| rank.changed_a_buffer == 1) {
+            // After earlier micro-batches, there is a state to go back to if the step fails.
+            let accumulates = all.iter().all(|rank| rank.accumulates == 1);
             let all = peers.all_gather(changes.as_bytes())?;
             all.chunks(changes.as_bytes().len())
                 .for_each(|other| changes.merge(other));
-            self.sync_buffers(shares.source(), model, &inventory, &changes)?;
+            let enqueued = (accumulates && !self.is_check_due())
+                .then(|| self.enqueue_buffers(shares.source(), &inventory, changes.clone()));
+            self.sync_buffers(
+                shares.source(),
+                model,
+                &inventory,
+                &changes,
+                enqueued.transpose()?,
+            )?;
             inventory = Inventory::of(model)?;
         }
         if self.is_check_due() {
@@ -103,31 +167,11 @@ impl Ddp {
             && self.steps.is_multiple_of(every)
             && (self.steps > 0 || !self.config.broadcast_at_start)
     }
+}
 
-    /// The buffers that changed here since the last sync. None, unless they are `wanted`.
-    pub(super) fn changed_buffers(&self, inventory: &Inventory, wanted: bool) -> Result<Changes> {
-        Ok(match wanted && self.config.sync_buffers {
-            true => Versions::of(inventory)?.since(&self.synced),
-            false => Changes::none(inventory.entries.len()),
-        })
-    }
-
-    /// `changes` must be the same on all ranks.
-    pub(super) fn sync_buffers<M: Module>(
-        &mut self,
-        source: usize,
-        model: &mut M,
-        inventory: &Inventory,
-        changes: &Changes,
-    ) -> Result<()> {
-        if changes.is_empty() {
-            return Ok(());
-        }
-        self.volatile
-            .extend((0..inventory.entries.len()).filter(|&index| changes.contains(index)));
-        self.copy_from(source, model, inventory, |index| changes.contains(index))?;
-        self.mark_synced(model)
-    }
+fn read_all<T: Pod>(bytes: &[u8]) -> Vec<T> {
+    let values = bytes.chunks(size_of::<T>());
+    values.map(bytemuck::pod_read_unaligned).collect()
 }
 
 /// Samplers that differ would repeat some items and drop others.

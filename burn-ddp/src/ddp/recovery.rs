@@ -74,8 +74,12 @@ impl Ddp {
     /// Ends a loop that [recovers](Self::recover): waits until every rank has taken the last step.
     /// Otherwise a rank could leave with a step that failed on the others, and they would take it
     /// again without it. Pass an error to `recover`, and go back into the loop.
+    ///
+    /// Any loop may call it. Through NCCL it waits for the GPU, and returns a failure of the last
+    /// steps that would otherwise show only when a tensor is read.
     pub fn finish(&mut self) -> Result<()> {
         self.ensure_aligned()?;
+        self.group.synchronize()?;
         let peers = self.group.host();
         if peers.min_ranks().is_some() {
             peers.labelled("end of training").barrier()?;

@@ -8,6 +8,7 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 
 use super::Ddp;
+use super::opening::Openings;
 use crate::reducer::Step;
 use crate::replica::{Inventory, restore_buffers};
 use crate::statistics::Activity;
@@ -15,12 +16,12 @@ use crate::support::{lock, warn};
 use crate::{Batch, Error, Result};
 
 /// Where a micro-batch stands in its step.
-#[derive(Clone, Copy)]
 pub(crate) enum MicroBatch {
     Earlier,
     /// The step's weighted mean is multiplied by `scale`.
     Last {
         scale: f64,
+        heard: Option<Openings>,
     },
 }
 
@@ -31,7 +32,9 @@ impl Ddp {
     ///
     /// All ranks count equally. For batches that differ in size, use [`step_on`](Self::step_on).
     ///
-    /// After an error or a panic, the model is as it was before the step.
+    /// After an error or a panic, the model is as it was before the step. The one exception is NCCL
+    /// in a group that does not [recover](Self::recover): there a step returns before the GPU has
+    /// run it, and if it then cannot, reading any tensor on that GPU is an error.
     pub fn step<M: Module>(
         &mut self,
         model: &mut M,
@@ -49,7 +52,15 @@ impl Ddp {
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
-        self.micro_batch(MicroBatch::Last { scale: 1.0 }, model, batch, body)
+        self.micro_batch(
+            MicroBatch::Last {
+                scale: 1.0,
+                heard: None,
+            },
+            model,
+            batch,
+            body,
+        )
     }
 
     /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
@@ -119,7 +130,7 @@ impl Ddp {
         let group = self.group.clone();
         let meter = group.meter();
         let started = meter.begin(group.bytes_sent());
-        if matches!(place, MicroBatch::Last { scale: 1.0 })
+        if matches!(place, MicroBatch::Last { scale: 1.0, .. })
             && earlier == 0
             && weight > 0.0
             && self.is_alone()
@@ -130,9 +141,9 @@ impl Ddp {
 
         let mut inventory = Inventory::of(model)?;
         let (mut shares, mut timeline_writer) = (None, None);
-        if let MicroBatch::Last { scale } = place {
-            let opened =
-                meter.waiting(|| self.open_step(model, inventory, weight, sampler, scale))?;
+        if let MicroBatch::Last { scale, heard } = place {
+            let opened = meter
+                .waiting(|| self.open_step(model, inventory, (weight, sampler), scale, heard))?;
             (inventory, shares) = (opened.inventory, Some(opened.shares));
             timeline_writer = opened.timeline_writer;
         }
@@ -155,12 +166,19 @@ impl Ddp {
             .transpose()?;
         let mut changes =
             self.changed_buffers(after.as_ref().unwrap_or(&inventory), after.is_some())?;
+        let sent_ahead = match (source, &after) {
+            (Some(source), Some(after)) if step.ran_everywhere() => {
+                meter.waiting(|| self.enqueue_usual_buffers(source, after))?
+            }
+            _ => None,
+        };
         if let Some(path) = step.end(&mut gradients, &mut changes)? {
             self.warn_of_bypass(&path);
         }
 
         if let (Some(source), Some(after)) = (source, after) {
-            meter.waiting(|| self.sync_buffers(source, model, &after, &changes))?;
+            meter.waiting(|| self.sync_buffers(source, model, &after, &changes, sent_ahead))?;
+            self.remember_changes(&after, changes);
         }
         meter.note(Activity::MicroBatch, started..Instant::now());
         if source.is_some() {
@@ -194,7 +212,7 @@ impl Ddp {
     }
 
     /// Whether a step is plain Burn, with nobody to talk to and nothing to wait for.
-    fn is_alone(&self) -> bool {
+    pub(super) fn is_alone(&self) -> bool {
         self.group.world_size() == 1
             && self.group.host().min_ranks().is_none()
             && lock(&self.reducer).hook.is_none()

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+#[cfg(feature = "cubecl")]
 use burn::backend::Cube;
 #[cfg(feature = "flex")]
 use burn::backend::Flex;
@@ -51,7 +51,7 @@ impl fmt::Debug for Callback {
 /// The default bodies serve back ends without autodiff, where there is nothing to record.
 #[backend_extension(
     Flex: cfg(feature = "flex"),
-    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Cube: cfg(feature = "cubecl"),
     Autodiff,
 )]
 pub(super) trait Decorator: Backend {
@@ -94,7 +94,7 @@ pub(super) trait Decorator: Backend {
 
 #[cfg(feature = "flex")]
 impl Decorator for Flex {}
-#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+#[cfg(feature = "cubecl")]
 impl Decorator for Cube {}
 
 impl<B: Backend, C: CheckpointStrategy> Decorator for Autodiff<B, C>

@@ -8,6 +8,7 @@ use burn::prelude::*;
 use burn::tensor::DeviceType;
 use serde::{Deserialize, Serialize};
 
+use crate::support::warn;
 use crate::{Error, HostGroup, Result, TransportChoice};
 
 /// Where a rank computes, and how its tensors travel.
@@ -45,7 +46,7 @@ impl Placement {
     }
 }
 
-fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
+pub(crate) fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
     let value = std::env::var_os(name).unwrap_or_default();
     let value = value.to_string_lossy();
     // A value picks up spaces, quotes or a carriage return from an environment file.
@@ -58,7 +59,7 @@ fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// The first of CUDA, ROCm, Metal, Vulkan and wgpu that is compiled in and finds a GPU, or else
-    /// the CPU.
+    /// the CPU, with a warning if any of those is compiled in.
     #[default]
     Auto,
     /// The CPU.
@@ -73,6 +74,8 @@ pub enum DeviceChoice {
     Cuda,
     /// AMD's GPUs.
     Rocm,
+    /// The CPU, through CubeCL's kernels. Its feature is `cpu`, and its name `cube-cpu`.
+    CubeCpu,
 }
 
 impl FromStr for DeviceChoice {
@@ -87,8 +90,10 @@ impl FromStr for DeviceChoice {
             "metal" => Ok(Self::Metal),
             "cuda" => Ok(Self::Cuda),
             "rocm" => Ok(Self::Rocm),
+            "cube-cpu" => Ok(Self::CubeCpu),
             _ => Err(Error::Device(format!(
-                "unknown device {name:?}: try auto, flex, wgpu, vulkan, metal, cuda or rocm"
+                "unknown device {name:?}: try auto, flex, wgpu, vulkan, metal, cuda, rocm or \
+                 cube-cpu"
             ))),
         }
     }
@@ -103,8 +108,32 @@ impl DeviceChoice {
         Self::Wgpu,
     ];
 
+    fn feature(self) -> String {
+        match self {
+            Self::CubeCpu => "cpu".into(),
+            _ => format!("{self:?}").to_lowercase(),
+        }
+    }
+
     pub(super) fn open(self, peers: &HostGroup) -> Result<Device> {
-        let (rank, feature) = (peers.rank(), format!("{self:?}").to_lowercase());
+        let device = self.find(peers)?;
+        if self == Self::Auto && tier(&device) == Tier::Software {
+            let built = Self::GPUS.into_iter().filter(|it| it.devices().is_some());
+            let built: Vec<String> = built.map(Self::feature).collect();
+            if !built.is_empty() {
+                warn(&format!(
+                    "rank {} trains on the CPU, because it finds no GPU for {}: check the GPU's \
+                     driver, or set BURN_DDP_DEVICE=flex to choose the CPU without a warning",
+                    peers.rank(),
+                    built.join(" or ")
+                ));
+            }
+        }
+        Ok(device)
+    }
+
+    fn find(self, peers: &HostGroup) -> Result<Device> {
+        let (rank, feature) = (peers.rank(), self.feature());
         let devices = self.devices().ok_or_else(|| {
             Error::Device(format!(
                 "rank {rank} cannot train on {feature}: build with burn-ddp's `{feature}` feature"
@@ -129,10 +158,13 @@ impl DeviceChoice {
                 let has_gpu = |all: &Vec<Device>| all.iter().any(|it| tier(it) != Tier::Software);
                 let gpus = Self::GPUS.iter().map(found).find(has_gpu);
                 let any = || Self::GPUS.iter().flat_map(found).collect();
-                Some(gpus.or_else(|| Self::Flex.devices()).unwrap_or_else(any))
+                let cpu = || Self::Flex.devices().or_else(|| Self::CubeCpu.devices());
+                Some(gpus.or_else(cpu).unwrap_or_else(any))
             }
             #[cfg(feature = "flex")]
             Self::Flex => Some(vec![Device::flex()]),
+            #[cfg(feature = "cpu")]
+            Self::CubeCpu => Some(vec![Device::cpu()]),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => Some(Device::enumerate(DeviceType::Wgpu).into_vec()),
             #[cfg(feature = "vulkan")]
@@ -166,6 +198,11 @@ fn tier(device: &Device) -> Tier {
             burn::backend::WgpuDeviceKind::Cpu => Tier::Software,
             _ => Tier::Integrated,
         },
+        #[cfg(feature = "cpu")]
+        DispatchDevice::Cube(burn::backend::CubeDevice::Cpu(_)) => Tier::Software,
+        #[cfg(feature = "flex")]
+        DispatchDevice::Flex(_) => Tier::Software,
+        #[allow(unreachable_patterns, reason = "the CPU may be the only back end")]
         _ => Tier::Discrete,
     }
 }
@@ -182,12 +219,21 @@ pub(crate) fn ensure_supported(device: &Device) -> Result<()> {
     match device.clone().inner().as_dispatch() {
         #[cfg(feature = "flex")]
         DispatchDevice::Flex(_) => Ok(()),
-        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        #[cfg(feature = "cubecl")]
         DispatchDevice::Cube(_) => Ok(()),
         _ => Err(Error::Device(format!(
             "burn-ddp was built without support for {device:?}: turn on its feature for that back \
-             end (flex, wgpu, vulkan, metal, cuda or rocm)"
+             end (flex, cpu, wgpu, vulkan, metal, cuda or rocm)"
         ))),
+    }
+}
+
+/// Whether kernels on `device` run behind the host, and each costs a launch.
+pub(crate) fn launches_kernels(device: &Device) -> bool {
+    match device.clone().inner().as_dispatch() {
+        #[cfg(feature = "cubecl")]
+        DispatchDevice::Cube(_) => true,
+        _ => false,
     }
 }
 
@@ -202,7 +248,7 @@ pub(crate) fn arithmetic(device: &Device) -> String {
     #[cfg(not(target_arch = "x86_64"))]
     let vectors = ();
     let kind = format!("{:?}", device.clone().inner()).replace(char::is_numeric, "");
-    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+    #[cfg(feature = "cubecl")]
     let kind = match device.identity() {
         Some(model) => format!("{kind} {} {}", model.name, model.fingerprint),
         None => kind,

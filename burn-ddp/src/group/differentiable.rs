@@ -9,6 +9,7 @@ use super::ProcessGroup;
 use super::collectives::{flatten, like, take_rows, with_rows};
 use crate::decorator::record;
 use crate::reducer::Step;
+use crate::transport::host::Collective;
 use crate::{ReduceOp, Result, support::warn};
 
 /// The loss of the whole group is the weighted mean of the ranks' losses, and these give its
@@ -25,8 +26,7 @@ impl ProcessGroup {
 
         let own = input.clone().without_autodiff();
         let own = if weight > 0.0 { own } else { own.zeros_like() };
-        let sum = self.transport.all_reduce(&label, own, ReduceOp::Sum).wait();
-        let sum = like(self.report(sum)?, shape, &device);
+        let sum = like(self.sum(step.as_deref(), &label, own)?, shape, &device);
         if !input.is_tracked() {
             return Ok(sum);
         }
@@ -40,9 +40,10 @@ impl ProcessGroup {
         Ok(record(sum, (input, anchor), move |node| {
             let gradient = node.take_gradient();
             let unknown = gradient.zeros_like().add_scalar(f32::NAN);
-            let sum = || group.sum_gradients(&label, gradient, weight);
+            let step = step.upgrade();
+            let sum = || group.sum_gradients(step.as_deref(), &label, gradient, weight);
             // Backward cannot return an error: the step keeps it, and else the next call does.
-            let sum = match step.upgrade() {
+            let sum = match &step {
                 Some(step) => step.run_collective(node.gradients(), sum),
                 None => sum().inspect_err(|error| warn(&error.to_string())).ok(),
             };
@@ -85,7 +86,13 @@ impl ProcessGroup {
     }
 
     /// The reducer will scale this rank's gradients by `weight`, so divide that out beforehand.
-    fn sum_gradients(&self, label: &str, gradient: Tensor<1>, weight: f64) -> Result<Tensor<1>> {
+    fn sum_gradients(
+        &self,
+        step: Option<&Step>,
+        label: &str,
+        gradient: Tensor<1>,
+        weight: f64,
+    ) -> Result<Tensor<1>> {
         let dtype = gradient.dtype();
         let wide = gradient.cast(if dtype == DType::F64 {
             dtype
@@ -98,8 +105,20 @@ impl ProcessGroup {
             wide.zeros_like()
         };
         let label = format!("gradient of {label}");
-        let sum = self.transport.all_reduce(&label, own, ReduceOp::Sum).wait();
-        let sum = self.report(sum)?;
+        let sum = self.sum(step, &label, own)?;
         Ok(if weight > 0.0 { sum / weight } else { sum }.cast(dtype))
+    }
+
+    /// Inside a step, which checks its calls at its end, this does not wait for a GPU.
+    fn sum(&self, step: Option<&Step>, label: &str, tensor: Tensor<1>) -> Result<Tensor<1>> {
+        let call = Collective::AllReduce(ReduceOp::Sum);
+        let pending = match step {
+            Some(step) => {
+                step.check_at_end(self);
+                self.enqueue(label, tensor, call)
+            }
+            None => call.start(&*self.transport, label, tensor),
+        };
+        self.report(pending.wait())
     }
 }

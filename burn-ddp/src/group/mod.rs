@@ -3,6 +3,7 @@
 mod collectives;
 mod device;
 mod differentiable;
+mod enqueued;
 mod messages;
 
 use std::any::Any;
@@ -15,7 +16,8 @@ use burn::prelude::*;
 
 pub(crate) use collectives::{flatten, like};
 pub use device::{DeviceChoice, Placement};
-pub(crate) use device::{arithmetic, ensure_supported};
+pub(crate) use device::{arithmetic, ensure_supported, launches_kernels, variable};
+pub(crate) use enqueued::Enqueued;
 pub(crate) use messages::{decode, encode, gather};
 
 use crate::reducer::Step;
@@ -46,6 +48,8 @@ struct Shared {
     /// Burn's loader trait has no downcast, so the Learner recognises our loaders by this list.
     #[cfg_attr(not(feature = "train"), expect(dead_code))]
     loaders: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
+    /// With the generation that they belong to.
+    enqueued: Mutex<(u64, Enqueued)>,
     detach_warning: Once,
     joining: AtomicBool,
     meter: Meter,
@@ -80,6 +84,7 @@ impl ProcessGroup {
         let shared = Shared {
             step: Mutex::default(),
             loaders: Mutex::default(),
+            enqueued: Mutex::default(),
             detach_warning: Once::new(),
             joining: AtomicBool::new(is_whole_job && peers.joined_late()),
             meter: Meter::default(),
@@ -143,6 +148,10 @@ impl ProcessGroup {
 
     pub(crate) fn mark_joined(&self) {
         self.shared.joining.store(false, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// Waits until every rank has made this call.

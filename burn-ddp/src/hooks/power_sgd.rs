@@ -10,7 +10,7 @@ use burn::tensor::DType;
 
 use super::{CommHook, GradBucket, HookState, Reduction};
 use crate::group::flatten;
-use crate::reducer::{pack, unpack};
+use crate::packing::{pack, unpack};
 use crate::support::mix;
 
 pub(super) struct PowerSgd {

@@ -14,7 +14,7 @@ use burn::train::metric::store::EventStoreClient;
 use burn::train::{Learner, LearnerModel, LearningCheckpointer};
 use serde::{Deserialize, Serialize};
 
-use crate::ddp::{about, load_model};
+use crate::ddp::{about, load_model, load_optimizer};
 use crate::support::lock;
 use crate::{Error, Result};
 
@@ -101,12 +101,11 @@ impl Records {
 
     pub(super) fn load_into<M: LearnerModel>(self, learner: &mut Learner<M>) -> Result<()> {
         let [model, optim, scheduler] = self.0;
-        let optim = OptimizerRecord::from_bytes(optim).map_err(about("optimizer"))?;
         let scheduler = LrSchedulerRecord::from_bytes(scheduler).map_err(about("scheduler"))?;
         // Tried on a clone first, because the Learner panics on a record that does not fit.
         let model = load_model(&learner.model(), model.to_vec())?;
+        load_optimizer(optim, |record| learner.load_optim(record))?;
         learner.load_model(model.into_record());
-        learner.load_optim(optim);
         learner.load_scheduler(scheduler);
         Ok(())
     }

@@ -18,7 +18,7 @@ pub(crate) struct Accumulated {
 
 /// Σ weight × gradient by entry. It is held as a mean and a weight, because with weights in the
 /// thousands the sum itself would overflow f16.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct WeightedSums(HashMap<usize, (Tensor<1>, f64)>);
 
 impl WeightedSums {

@@ -7,7 +7,8 @@ use burn::prelude::*;
 
 use super::accumulated::WeightedSums;
 use super::plan::Plan;
-use super::{Reducer, Shares, pack, scaled, unpack};
+use super::usage::Usage;
+use super::{Reducer, Shares, scaled};
 use crate::replica::Inventory;
 use crate::statistics::Activity;
 use crate::transport::host::Collective;
@@ -52,6 +53,8 @@ pub(super) struct Averaged {
     pub(super) gradients: Vec<Option<Tensor<1>>>,
     /// Whether some rank may still add to the gradient after this.
     pub(super) late: Vec<bool>,
+    /// The ranks whose backward this was. The others only followed.
+    pub(super) ran: Vec<usize>,
 }
 
 impl Exchange {
@@ -67,7 +70,7 @@ impl Exchange {
             .get_mut(backward)
             .map(std::mem::take);
         Ok(Self {
-            plan: reducer.plan(&setting.group, &setting.inventory, first_uses)?,
+            plan: reducer.plan(setting, first_uses)?,
             setting: setting.clone(),
             backward,
             earlier: earlier.unwrap_or_default(),
@@ -115,7 +118,7 @@ impl Exchange {
                 let own = self.own_mean(entry, take(entry));
                 own.unwrap_or_else(|| setting.inventory.entries[entry].zeros())
             });
-            let tensor = pack(gradients);
+            let tensor = plan.packing.pack(gradients);
             let dtype = setting.inventory.entries[bucket.entries[0]].dtype;
             // Scaled before the sum, which could otherwise overflow a half-precision type.
             let weighed = |tensor| scaled(tensor, setting.shares.factor(own_weight));
@@ -173,7 +176,7 @@ impl Exchange {
         Stage::Sent {
             at: Instant::now(),
             bytes: tensor.dims()[0] * tensor.dtype().size(),
-            pending: call.start(&**group.transport(), &label, group.detach(tensor)),
+            pending: group.enqueue(&label, group.detach(tensor), call),
         }
     }
 
@@ -200,11 +203,12 @@ impl Exchange {
         })
     }
 
-    /// Launches what is left and waits for everything. `late` marks this rank's late entries.
+    /// Launches what is left and waits for everything. `late` marks this rank's late entries,
+    /// unless it ran no backward.
     pub(super) fn finish(
         mut self,
         reducer: &mut Reducer,
-        late: &[bool],
+        late: Option<&[bool]>,
         mut take: impl FnMut(usize) -> Option<Tensor<1>>,
     ) -> Result<Averaged> {
         let setting = self.setting.clone();
@@ -218,34 +222,27 @@ impl Exchange {
             self.own_mean(index, take(index));
         }
 
-        // Queued right behind the buckets, whether or not anything is unused. The highest of the
-        // inverted first uses is the earliest.
-        let flags = self.used.iter().chain(late).map(|flag| u32::from(*flag));
-        let flags = flags.chain(self.first_uses.iter().map(|first_use| !first_use));
-        let peers = setting
-            .group
-            .host()
-            .labelled(format!("parameters used in step {}", setting.step));
-        let flags = peers.start_all_reduce(flags.collect(), ReduceOp::Max);
+        // Queued right behind the buckets, whether or not anything is unused.
+        let usage = Usage::start(&setting, &self.used, late, &self.first_uses);
         let buckets = self.settle(reducer)?;
-        let flags = flags.wait()?;
-        let (used, rest) = flags.split_at(entries.len());
-        let (late, first_uses) = rest.split_at(entries.len());
-        reducer.learn_order(first_uses.iter().map(|inverted| !inverted));
+        let usage = usage.wait()?;
+        reducer.learn_order(usage.first_uses.iter().copied());
 
         let mut gradients = vec![None; entries.len()];
         for (bucket, flat) in self.plan.buckets.iter().zip(buckets) {
-            let parts = unpack(flat, bucket.params.iter().map(|param| param.range.len()));
+            let lengths = bucket.params.iter().map(|param| param.range.len());
+            let parts = self.plan.packing.unpack(flat, lengths);
             for (&entry, part) in bucket.entries.iter().zip(parts) {
                 gradients[entry] = Some(part);
             }
         }
-        for ((gradient, used), entry) in gradients.iter_mut().zip(used).zip(entries) {
-            *gradient = (*used == 1).then(|| gradient.take().unwrap_or_else(|| entry.zeros()));
+        for ((gradient, used), entry) in gradients.iter_mut().zip(usage.used).zip(entries) {
+            *gradient = used.then(|| gradient.take().unwrap_or_else(|| entry.zeros()));
         }
         Ok(Averaged {
             gradients,
-            late: late.iter().map(|late| *late == 1).collect(),
+            late: usage.late,
+            ran: usage.ran,
         })
     }
 

@@ -8,6 +8,7 @@ mod shares;
 mod step;
 mod taps;
 mod turn;
+mod usage;
 
 use burn::prelude::*;
 
@@ -54,28 +55,6 @@ impl Reducer {
             .get_or_insert_with(|| (device.clone(), Ladder::default()))
             .1
     }
-}
-
-/// Lays one or more tensors end to end. A single one is not copied.
-pub(crate) fn pack(tensors: impl Iterator<Item = Tensor<1>>) -> Tensor<1> {
-    match <[_; 1]>::try_from(tensors.collect::<Vec<_>>()) {
-        Ok([only]) => only,
-        Err(tensors) => Tensor::cat(tensors, 0),
-    }
-}
-
-/// The inverse of [`pack`].
-pub(crate) fn unpack(
-    flat: Tensor<1>,
-    lengths: impl Iterator<Item = usize>,
-) -> impl Iterator<Item = Tensor<1>> {
-    lengths.scan(0, move |start, len| {
-        *start += len;
-        Some(match len == flat.dims()[0] {
-            true => flat.clone(),
-            false => flat.clone().slice(*start - len..*start),
-        })
-    })
 }
 
 fn scaled(tensor: Tensor<1>, factor: f64) -> Tensor<1> {

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Reducer;
+use super::exchange::Setting;
+use crate::packing::Packing;
 use crate::replica::Inventory;
 use crate::transport::NCCL;
 use crate::{BucketParam, LinkKind, ProcessGroup, ReduceOp, Result};
@@ -30,6 +32,7 @@ pub(crate) struct LaunchOrder {
 pub(super) struct Plan {
     layout: u64,
     bucket_bytes: usize,
+    pub(super) packing: Packing,
     pub(super) buckets: Vec<Bucket>,
 }
 
@@ -40,13 +43,12 @@ pub(super) struct Bucket {
 }
 
 impl Reducer {
-    /// The plan for `inventory`. When its layout is new, the ranks agree on one first.
-    pub(super) fn plan(
-        &mut self,
-        group: &ProcessGroup,
-        inventory: &Inventory,
-        first_uses: &[u32],
-    ) -> Result<Arc<Plan>> {
+    /// The plan for a step. When its model's layout is new, the ranks agree on one first.
+    pub(super) fn plan(&mut self, setting: &Setting, first_uses: &[u32]) -> Result<Arc<Plan>> {
+        let (group, inventory, on_gpu) =
+            (&setting.group, &setting.inventory, setting.shares.on_gpu);
+        // A hook is promised gradients that lie end to end.
+        let packing = Packing::aligned_if(on_gpu && self.hook.is_none());
         let layout = inventory.layout;
         let order = match &mut self.order {
             Some(order) if order.layout == layout => order,
@@ -69,13 +71,14 @@ impl Reducer {
         };
         let bucket_bytes = self.bucket_bytes.unwrap_or_else(|| {
             let total = inventory.leaves().map(|(_, entry)| entry.bytes()).sum();
-            default_bucket_bytes(total, group)
+            default_bucket_bytes(total, group, on_gpu)
         });
+        let wanted = (layout, bucket_bytes, packing);
         self.plan
-            .take_if(|plan| (plan.layout, plan.bucket_bytes) != (layout, bucket_bytes));
+            .take_if(|plan| (plan.layout, plan.bucket_bytes, plan.packing) != wanted);
         let plan = self
             .plan
-            .get_or_insert_with(|| Arc::new(Plan::new(inventory, order, bucket_bytes)));
+            .get_or_insert_with(|| Arc::new(Plan::new(inventory, order, bucket_bytes, packing)));
         Ok(plan.clone())
     }
 
@@ -124,18 +127,25 @@ impl Reducer {
 }
 
 impl Plan {
-    fn new(inventory: &Inventory, order: &LaunchOrder, bucket_bytes: usize) -> Self {
+    fn new(
+        inventory: &Inventory,
+        order: &LaunchOrder,
+        bucket_bytes: usize,
+        packing: Packing,
+    ) -> Self {
         let all = &inventory.entries;
         let size = |index: usize| (all[index].dtype, all[index].bytes());
         let bucket = |entries: Vec<usize>| {
-            let params = entries.iter().scan(0, |end, &index| {
-                let start = std::mem::replace(end, *end + all[index].len());
-                Some(BucketParam {
+            let lengths = entries.iter().map(|&index| all[index].len());
+            let ranges = packing.ranges(all[entries[0]].dtype, lengths);
+            let params = entries
+                .iter()
+                .zip(ranges)
+                .map(|(&index, range)| BucketParam {
                     path: all[index].path.clone(),
                     shape: all[index].shape.clone(),
-                    range: start..*end,
-                })
-            });
+                    range,
+                });
             Bucket {
                 params: params.collect(),
                 entries,
@@ -145,6 +155,7 @@ impl Plan {
         Self {
             layout: order.layout,
             bucket_bytes,
+            packing,
             buckets: groups.into_iter().map(bucket).collect(),
         }
     }
@@ -152,17 +163,23 @@ impl Plan {
 
 /// Only the last bucket cannot overlap backward, so it should be a small part of the whole; and
 /// each bucket must be large enough that the link's latency does not show.
-fn default_bucket_bytes(gradient_bytes: usize, group: &ProcessGroup) -> usize {
+fn default_bucket_bytes(gradient_bytes: usize, group: &ProcessGroup, on_gpu: bool) -> usize {
+    if on_gpu {
+        // A GPU moves megabytes in the time that a launch takes. Through the host, CubeCL waits
+        // for the device after each upload of over 10 MiB.
+        let largest = match group.transport().name() {
+            NCCL => 25 << 20,
+            _ => 8 << 20,
+        };
+        return (gradient_bytes / 4).clamp(4 << 20, largest);
+    }
     let smallest = if group.host().link() == LinkKind::SharedMemory {
         1 << 20
     } else {
         256 << 10
     };
     // In host memory a call costs less than packing a MiB for each rank does.
-    let largest_mebibytes = match group.transport().name() {
-        NCCL => 16,
-        _ => group.world_size().min(16),
-    };
+    let largest_mebibytes = group.world_size().min(16);
     (gradient_bytes / 16).clamp(smallest, largest_mebibytes << 20)
 }
 

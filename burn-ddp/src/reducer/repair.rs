@@ -10,10 +10,9 @@ use burn::optim::GradientsParams;
 
 use super::accumulated::WeightedSums;
 use super::exchange::Setting;
-use super::{group_by_size, pack, scaled, sum, unpack};
+use super::{group_by_size, scaled, sum};
+use crate::packing::{CHUNK_BYTES, pack, unpack};
 use crate::{ReduceOp, Result};
-
-const CHUNK_BYTES: usize = 16 << 20;
 
 /// `ran` lists the ranks whose backward took part in the exchanges, and `late` marks the entries
 /// that hold a local part on top of what was exchanged.

@@ -11,6 +11,8 @@ pub(crate) struct Shares {
     pub(crate) lasts: Vec<f64>,
     /// What the weighted mean is multiplied by.
     pub(crate) scale: f64,
+    /// Whether any rank computes on a GPU, which wants other buckets than a CPU does.
+    pub(crate) on_gpu: bool,
 }
 
 impl Shares {

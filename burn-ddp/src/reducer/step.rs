@@ -31,6 +31,8 @@ pub(crate) struct Step {
     /// The last of them to run ends a backward.
     anchors: Anchors,
     entry_of_node: HashMap<u64, usize>,
+    /// The groups on which differentiable collectives were enqueued.
+    groups_to_check: Mutex<Vec<ProcessGroup>>,
     state: Mutex<State>,
 }
 
@@ -39,8 +41,8 @@ struct State {
     uses: Uses,
     /// By entry, the sum of what its taps caught in the backward under way.
     caught: Vec<Option<Tensor<1>>>,
-    /// The backward under way, if it communicates, and its announcement.
-    exchange: Option<(Exchange, Work<Result<Turn>>)>,
+    /// The backward under way, if it communicates, and its announcement unless it is the first.
+    exchange: Option<(Exchange, Option<Work<Result<Turn>>>)>,
     /// The level of the last tap that ran.
     level: usize,
     /// The anchors whose tap or collective has run, and which have yet to run themselves.
@@ -101,6 +103,7 @@ impl Step {
                 on_backward: Self::on_anchor(step.clone()),
             },
             entry_of_node: nodes.collect(),
+            groups_to_check: Mutex::default(),
             state: Mutex::new(State {
                 leaves,
                 uses: Uses::new(count),
@@ -133,6 +136,21 @@ impl Step {
     /// Makes the step fail with `error`, unless it has failed already.
     pub(crate) fn fail(&self, error: Error) {
         lock(&self.state).error.get_or_insert(error);
+    }
+
+    /// Has the end of this micro-batch check the calls that are enqueued on `group`.
+    pub(crate) fn check_at_end(&self, group: &ProcessGroup) {
+        let mut groups = lock(&self.groups_to_check);
+        let is_checked_anyway = self.setting.is_some() && group.is_same(&self.group);
+        if !is_checked_anyway && !groups.iter().any(|other| other.is_same(group)) {
+            groups.push(group.clone());
+        }
+    }
+
+    /// Whether all ranks have run backward, and so know that none has an exchange to catch up on.
+    pub(crate) fn ran_everywhere(&self) -> bool {
+        let state = lock(&self.state);
+        state.error.is_none() && state.ran.len() == self.group.world_size()
     }
 
     /// An identity on one use of a parameter, whose gradient goes to this step and not to the leaf.

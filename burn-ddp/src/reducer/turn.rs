@@ -1,7 +1,7 @@
-//! What each rank does next: another backward, or the end of the step.
+//! What each rank does after a step's first exchange: another backward, or the end of the step.
 //!
 //! Both are announced by the same call, so a rank whose loss reached no parameter learns that the
-//! others are exchanging gradients, and joins in. Nobody waits for the answer before sending.
+//! others are exchanging gradients again, and joins in. Nobody waits for the answer before sending.
 
 use std::time::Duration;
 
@@ -19,8 +19,10 @@ pub(super) enum Intent {
     EndAndRepair,
 }
 
-/// An announcement is an intent, the microseconds that the rank has worked, and the changes.
-const CHANGES_AT: usize = 1 + size_of::<u64>();
+/// An announcement is an intent, the microseconds that the rank has worked, a hash of the calls
+/// that it has enqueued, and the changes.
+const CALLS_AT: usize = 1 + size_of::<u64>();
+const CHANGES_AT: usize = CALLS_AT + size_of::<u64>();
 
 /// Every rank's announcement.
 pub(super) struct Turn {
@@ -34,10 +36,17 @@ impl Turn {
         step: u64,
         intent: Intent,
         worked: Duration,
+        calls: u64,
         changes: &Changes,
     ) -> Result<Self> {
         let worked = (worked.as_micros() as u64).to_be_bytes();
-        let message = [&[intent as u8][..], &worked, changes.as_bytes()].concat();
+        let message = [
+            &[intent as u8][..],
+            &worked,
+            &calls.to_be_bytes(),
+            changes.as_bytes(),
+        ]
+        .concat();
         let peers = peers.labelled(format!("backward or end of step {step}"));
         Ok(Self {
             messages: peers.all_gather(&message)?,
@@ -56,6 +65,7 @@ impl Turn {
                 step,
                 Intent::Backward,
                 Duration::ZERO,
+                0,
                 &Changes::none(entries),
             ))
         })
@@ -69,8 +79,13 @@ impl Turn {
     /// The rank that worked longest. Big-endian numbers compare as their bytes do.
     pub(super) fn slowest_rank(&self) -> usize {
         let messages = self.messages.chunks(self.message_len).enumerate();
-        let slowest = messages.max_by_key(|&(_, message)| &message[1..CHANGES_AT]);
+        let slowest = messages.max_by_key(|&(_, message)| &message[1..CALLS_AT]);
         slowest.map_or(0, |(rank, _)| rank)
+    }
+
+    pub(super) fn calls_are_equal(&self) -> bool {
+        let mut messages = self.messages.chunks(self.message_len);
+        messages.all(|other| other[CALLS_AT..CHANGES_AT] == self.messages[CALLS_AT..CHANGES_AT])
     }
 
     /// Adds the buffers that changed on any rank.

@@ -8,11 +8,11 @@ use burn::tensor::kind::Basic;
 
 use super::{Entry, Inventory};
 use crate::group::like;
-use crate::reducer::{group_by_size, pack, unpack};
-use crate::{ProcessGroup, Result};
-
-/// The most bytes that are packed for one broadcast, which bounds the extra memory.
-const CHUNK_BYTES: usize = 16 << 20;
+use crate::packing::{CHUNK_BYTES, Packing};
+use crate::reducer::group_by_size;
+use crate::transport::NCCL;
+use crate::transport::host::Collective;
+use crate::{Pending, ProcessGroup, Result};
 
 /// Gives `module`, whose inventory this is, the values that `root` has in the `selected` entries.
 /// On an error the module is left as it was.
@@ -23,27 +23,62 @@ pub(crate) fn broadcast<M: Module>(
     root: usize,
     selected: impl Fn(usize) -> bool,
 ) -> Result<()> {
+    let start = |label: &str, flat| group.transport().broadcast(label, flat, root);
+    receive(group, inventory, root, selected, start)?.write(module, inventory);
+    Ok(())
+}
+
+/// Like [`broadcast`], inside a step that will check the calls. It does not wait for a GPU.
+pub(crate) fn enqueue_broadcast(
+    group: &ProcessGroup,
+    inventory: &Inventory,
+    root: usize,
+    selected: impl Fn(usize) -> bool,
+) -> Result<Received> {
+    let start = |label: &str, flat| group.enqueue(label, flat, Collective::Broadcast(root));
+    receive(group, inventory, root, selected, start)
+}
+
+/// Another rank's values, by entry. The root has none.
+pub(crate) struct Received(Option<Vec<Option<Value>>>);
+
+impl Received {
+    pub(crate) fn write<M: Module>(self, module: &mut M, inventory: &Inventory) {
+        if let Some(values) = self.0 {
+            write(module, inventory, values);
+        }
+    }
+}
+
+fn receive(
+    group: &ProcessGroup,
+    inventory: &Inventory,
+    root: usize,
+    selected: impl Fn(usize) -> bool,
+    start: impl Fn(&str, Tensor<1>) -> Box<dyn Pending>,
+) -> Result<Received> {
     let entries = &inventory.entries;
     let wanted = |&index: &usize| {
         selected(index) && entries[index].tied_to.is_none() && entries[index].len() > 0
     };
-    let (floats, others): (Vec<usize>, Vec<usize>) =
-        (0..entries.len()).filter(wanted).partition(|&index| {
-            let entry = &entries[index];
-            entry.dtype.is_float() && Some(entry.tensor.device()) == inventory.device
-        });
+    let (floats, others): (Vec<usize>, Vec<usize>) = (0..entries.len())
+        .filter(wanted)
+        .partition(|&index| inventory.can_pack(index));
     let is_root = group.rank() == root;
+    let packing = Packing::aligned_if(group.transport().name() == NCCL);
     let mut values: Vec<Option<Value>> = entries.iter().map(|_| None).collect();
 
     for chunk in group_by_size(&floats, CHUNK_BYTES, |index| {
         (entries[index].dtype, entries[index].bytes())
     }) {
         let label = format!("broadcast from `{}` on", entries[chunk[0]].path);
-        let flat = pack(chunk.iter().map(|&index| entries[index].tensor.flat()));
-        let flat = group.transport().broadcast(&label, flat, root).wait()?;
-        let parts = unpack(flat, chunk.iter().map(|&index| entries[index].len()));
-        for (&index, part) in chunk.iter().zip(parts).filter(|_| !is_root) {
-            values[index] = Some(Value::Flat(part));
+        let flat = packing.pack(chunk.iter().map(|&index| entries[index].tensor.flat()));
+        let flat = start(&label, flat).wait()?;
+        if !is_root {
+            let parts = packing.unpack(flat, chunk.iter().map(|&index| entries[index].len()));
+            for (&index, part) in chunk.iter().zip(parts) {
+                values[index] = Some(Value::Flat(part));
+            }
         }
     }
     for index in others {
@@ -55,10 +90,7 @@ pub(crate) fn broadcast<M: Module>(
             .broadcast::<u8>(&mut bytes, root)?;
         values[index] = Some(Value::Host(TensorData::from_bytes(bytes, shape, dtype)));
     }
-    if !is_root {
-        write(module, inventory, values);
-    }
-    Ok(())
+    Ok(Received((!is_root).then_some(values)))
 }
 
 /// Puts back the `selected` float buffers that `module` had when `inventory` was taken. Nothing

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use burn::backend::DispatchTensor;
 use burn::tensor::DType;
 
 use super::compare::hash_values;
@@ -9,23 +10,37 @@ use super::{Entry, Inventory};
 use crate::Result;
 
 /// For each buffer, a number that changes when the buffer does.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct Versions(Vec<u64>);
+#[derive(Default)]
+pub(crate) struct Versions(
+    Vec<u64>,
+    /// A tensor that is known by its memory is held, so that nothing is written there.
+    #[allow(dead_code, reason = "only held")]
+    Vec<DispatchTensor>,
+);
+
+impl PartialEq for Versions {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
 
 impl Versions {
     pub(crate) fn of(inventory: &Inventory) -> Result<Self> {
-        let version = |entry: &Entry| match entry.node {
+        let mut held = Vec::new();
+        let mut version = |entry: &Entry| match entry.node {
             _ if entry.trainable || matches!(entry.dtype, DType::QFloat(_)) => Ok(0),
             // Tensors are immutable, so a new value is a new node.
             Some(node) => Ok(node),
-            None => hash_values(entry),
+            None => match identity(entry) {
+                Some(identity) => {
+                    held.push(entry.tensor.dispatch());
+                    Ok(identity)
+                }
+                None => hash_values(entry),
+            },
         };
-        inventory
-            .entries
-            .iter()
-            .map(version)
-            .collect::<Result<_>>()
-            .map(Self)
+        let versions = inventory.entries.iter().map(&mut version);
+        Ok(Self(versions.collect::<Result<_>>()?, held))
     }
 
     /// Makes `buffers` count as changed.
@@ -45,8 +60,19 @@ impl Versions {
     }
 }
 
+/// Tells a GPU's tensors apart without copying their values to the host.
+#[cfg(feature = "cubecl")]
+fn identity(entry: &Entry) -> Option<u64> {
+    crate::cube::identity(entry.tensor.dispatch())
+}
+
+#[cfg(not(feature = "cubecl"))]
+fn identity(_: &Entry) -> Option<u64> {
+    None
+}
+
 /// A set of entries, one bit each.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Changes(Vec<u8>);
 
 impl Changes {

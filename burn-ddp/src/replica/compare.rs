@@ -5,20 +5,48 @@ use std::collections::BTreeMap;
 use burn::prelude::*;
 
 use super::{Entry, Inventory};
+use crate::group::launches_kernels;
+use crate::packing::{CHUNK_BYTES, pack};
+use crate::reducer::group_by_size;
 use crate::support::short_hash;
+use crate::transport::host::read;
 use crate::{Error, ProcessGroup, Result};
 
 /// A hex digest of all parameters and buffers of `module`: equal for replicas with equal bits.
 pub fn digest<M: Module>(module: &M) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
-    for entry in &Inventory::of(module)?.entries {
-        hasher.update(&hash_values(entry)?.to_le_bytes());
+    let inventory = Inventory::of(module)?;
+    for hash in hash_all(&inventory, &Vec::from_iter(0..inventory.entries.len()))? {
+        hasher.update(&hash.to_le_bytes());
     }
     Ok(hasher.finalize().to_hex()[..32].to_owned())
 }
 
 pub(super) fn hash_values(entry: &Entry) -> Result<u64> {
     Ok(short_hash(blake3::hash(entry.portable_data()?.as_bytes())))
+}
+
+/// The [`hash_values`] of these entries. Each copy from a GPU waits for it, so they come in few.
+fn hash_all(inventory: &Inventory, indices: &[usize]) -> Result<Vec<u64>> {
+    let entries = &inventory.entries;
+    let on_gpu = inventory.device.as_ref().is_some_and(launches_kernels);
+    let is_packed =
+        |&index: &usize| on_gpu && inventory.can_pack(index) && entries[index].len() > 0;
+    let packed: Vec<usize> = indices.iter().copied().filter(is_packed).collect();
+    let mut hashes = vec![None; entries.len()];
+    let size = |index: usize| (entries[index].dtype, entries[index].bytes());
+    for chunk in group_by_size(&packed, CHUNK_BYTES, size) {
+        let data = read(pack(
+            chunk.iter().map(|&index| entries[index].tensor.flat()),
+        ))?;
+        let mut rest = data.as_bytes();
+        for index in chunk {
+            let own = rest.split_off(..entries[index].bytes());
+            hashes[index] = own.map(|bytes| short_hash(blake3::hash(bytes)));
+        }
+    }
+    let hash = |&index: &usize| hashes[index].map_or_else(|| hash_values(&entries[index]), Ok);
+    indices.iter().map(hash).collect()
 }
 
 /// Fails on every rank unless all hold tensors of the same names, shapes, types and roles.
@@ -73,14 +101,18 @@ pub(crate) fn differences(
 ) -> Result<BTreeMap<usize, (usize, usize)>> {
     let entries = inventory.entries.iter().enumerate();
     let entries = entries.filter(|(_, entry)| selected(entry));
-    let own = entries.clone().map(|(_, entry)| hash_values(entry));
-    let own = own.collect::<Result<Vec<_>>>()?;
+    let indices: Vec<usize> = entries.map(|(index, _)| index).collect();
+    let own = hash_all(inventory, &indices)?;
     let all = group.host().labelled("replica check").all_gather(&own)?;
-    let difference = |(place, (index, _))| {
+    let difference = |(place, index)| {
         let hashes: Vec<u64> = all.iter().skip(place).step_by(own.len()).copied().collect();
         Some((index, odd_one_out(&hashes)?))
     };
-    Ok(entries.enumerate().filter_map(difference).collect())
+    Ok(indices
+        .into_iter()
+        .enumerate()
+        .filter_map(difference)
+        .collect())
 }
 
 /// The first index that differs from the most common value, and the first that holds it.

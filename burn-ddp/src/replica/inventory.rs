@@ -89,6 +89,12 @@ impl Inventory {
         })
     }
 
+    /// Whether an entry can share a flat tensor with others of its type.
+    pub(crate) fn can_pack(&self, index: usize) -> bool {
+        let entry = &self.entries[index];
+        entry.dtype.is_float() && Some(entry.tensor.device()) == self.device
+    }
+
     /// The entries that get gradients, a tied one only once.
     pub(crate) fn leaves(&self) -> impl Iterator<Item = (usize, &Entry)> {
         let entries = self.entries.iter().enumerate();

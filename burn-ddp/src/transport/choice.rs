@@ -35,12 +35,28 @@ impl FromStr for TransportChoice {
     }
 }
 
+/// A variable that turns something on.
+pub(super) struct Switch(pub(super) bool);
+
+impl FromStr for Switch {
+    type Err = Error;
+
+    fn from_str(value: &str) -> Result<Self> {
+        match value.trim().to_lowercase().as_str() {
+            "" | "0" | "false" => Ok(Self(false)),
+            "1" | "true" => Ok(Self(true)),
+            _ => Err(Error::Usage(format!("unknown value {value:?}: try 1 or 0"))),
+        }
+    }
+}
+
 /// What a rank tells the others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Offer {
     pub(super) choice: TransportChoice,
     pub(super) is_joining: bool,
     pub(super) on_cuda: bool,
+    pub(super) must_wait: bool,
     /// Why this rank cannot use NCCL.
     pub(super) obstacle: Option<String>,
 }
@@ -111,6 +127,7 @@ mod tests {
         let offers = [0, 1].map(|rank| Offer {
             choice: choices[rank],
             is_joining: false,
+            must_wait: false,
             on_cuda: ranks[rank].0,
             obstacle: ranks[rank].1.map(String::from),
         });

@@ -10,30 +10,50 @@ use burn_ddp_gloo::Work;
 use super::{Pending, Transport};
 use crate::{Error, HostGroup, ReduceOp, Result};
 
-/// Copies to the host, communicates and copies back, all on the group's progress thread. A tensor
-/// that is already in host memory, and that nobody else holds, is reduced in place.
+/// Communicates on the group's progress thread, which also waits for the copy from a GPU and starts
+/// the copy back. A tensor that is in host memory, and that nobody else holds, is reduced in place.
 #[derive(Debug)]
 pub(crate) struct HostTransport {
     peers: HostGroup,
+    #[cfg(feature = "cubecl")]
+    staging: super::staging::Staging,
 }
+
+/// Makes the result of a collective, on the thread that has waited for it.
+pub(super) type Deliver = Box<dyn FnOnce() -> Tensor<1> + Send>;
+/// The part of a collective that runs on the progress thread.
+pub(super) type Job = Box<dyn FnOnce(&HostGroup) -> Result<Deliver> + Send>;
 
 impl HostTransport {
     pub(crate) fn new(peers: &HostGroup) -> Self {
         Self {
             peers: peers.clone(),
+            #[cfg(feature = "cubecl")]
+            staging: Default::default(),
         }
     }
 
     fn start(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
-        let take = hand_over(tensor);
+        let job = self.prepare(tensor, call);
         let work = self.peers.labelled(label).submit(move |peers| {
-            let result = take(peers).and_then(|tensor| call.run(peers, tensor));
+            let result = job(peers);
             if let Err(error @ Error::Device(_)) = &result {
                 peers.abort(&error.to_string());
             }
-            Ok(result.map(|tensor| (tensor, Instant::now())))
+            Ok(result.map(|deliver| (deliver, Instant::now())))
         });
         Box::new(HostPending(work))
+    }
+
+    fn prepare(&self, tensor: Tensor<1>, call: Collective) -> Job {
+        #[cfg(feature = "cubecl")]
+        if crate::group::launches_kernels(&tensor.device()) && tensor.dims() != [0] {
+            return self.staging.prepare(tensor, call);
+        }
+        Box::new(move |peers| {
+            let result = call.run(peers, tensor)?;
+            Ok(Box::new(|| result))
+        })
     }
 }
 
@@ -67,24 +87,7 @@ impl Transport for HostTransport {
     }
 }
 
-/// Takes a tensor on another thread, once it has been computed.
-type Take = Box<dyn FnOnce(&HostGroup) -> Result<Tensor<1>> + Send>;
-
-fn hand_over(tensor: Tensor<1>) -> Take {
-    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-    if super::cube::is_on_gpu(&tensor) && tensor.dims() != [0] {
-        use super::cube::{register, resolve, within_deadline, written};
-        let launched = resolve(tensor).map(|tensor| (written(&tensor), tensor));
-        return Box::new(move |peers| {
-            let (wait, tensor) = launched?;
-            within_deadline(peers, wait)?;
-            Ok(register(tensor))
-        });
-    }
-    Box::new(move |_| Ok(tensor))
-}
-
-struct HostPending(Work<Result<(Tensor<1>, Instant)>>);
+struct HostPending(Work<Result<(Deliver, Instant)>>);
 
 impl Pending for HostPending {
     fn is_done(&self) -> bool {
@@ -96,12 +99,13 @@ impl Pending for HostPending {
     }
 
     fn wait_timed(self: Box<Self>) -> Result<(Tensor<1>, Instant)> {
-        self.0.wait()?
+        let (deliver, ended) = self.0.wait()??;
+        Ok((deliver(), ended))
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Collective {
+pub enum Collective {
     AllReduce(ReduceOp),
     Broadcast(usize),
     AllGather,
@@ -187,7 +191,12 @@ pub(crate) fn read<const D: usize, K: burn::tensor::kind::Basic>(
     tensor: Tensor<D, K>,
 ) -> Result<TensorData> {
     tracing::trace!(elements = tensor.shape().num_elements(), "copy to the host");
-    tensor
-        .try_into_data()
-        .map_err(|error| Error::Device(format!("cannot copy a tensor from its device: {error}")))
+    let failed =
+        |why: String| Error::Device(format!("cannot copy a tensor from its device: {why}"));
+    let data = tensor.try_into_data();
+    let data = data.map_err(|error| failed(error.to_string()))?;
+    // A GPU's bytes are fetched when first used, and any other use panics if that fails.
+    let fetched = data.bytes().read(Default::default()).map(drop);
+    fetched.map_err(|error| failed(format!("{error:?}")))?;
+    Ok(data)
 }

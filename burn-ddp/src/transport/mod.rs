@@ -1,12 +1,12 @@
 //! How tensors travel between ranks.
 
 mod choice;
-#[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-mod cube;
 pub(crate) mod host;
 #[cfg(any(feature = "cuda", all(test, target_os = "linux", feature = "flex")))]
 mod nccl;
 mod select;
+#[cfg(feature = "cubecl")]
+mod staging;
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use std::time::Instant;
 use burn::prelude::*;
 
 pub use choice::TransportChoice;
+use host::Collective;
 pub(crate) use select::{NCCL, select};
 
 use crate::{HostGroup, ReduceOp, Result};
@@ -55,6 +56,25 @@ pub trait Transport: Debug + Send + Sync {
 
     /// A transport of the same kind among `members`, each of which makes this call.
     fn subgroup(&self, members: &HostGroup) -> Result<Arc<dyn Transport>>;
+
+    /// Only this crate's NCCL transport has one. Without it, a step makes the calls above.
+    #[doc(hidden)]
+    fn device_queue(&self) -> Option<Arc<dyn DeviceQueue>> {
+        None
+    }
+}
+
+/// Collectives that are ordered against compute on the device, so that the host waits for neither
+/// the device nor the other ranks. `group/enqueued.rs` makes the checks that they leave out.
+pub trait DeviceQueue: Send + Sync {
+    /// Its `wait` gives a tensor at once, which later kernels of this thread see complete.
+    fn enqueue(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending>;
+
+    /// From here on, the calls so far either give their results, or make reading the device fail.
+    fn commit(&self) -> Result<()>;
+
+    /// Waits until this rank's device has finished the calls so far.
+    fn synchronize(&self) -> Result<()>;
 }
 
 /// A collective under way.

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use burn::prelude::*;
 
-use super::choice::{Decision, Offer, TransportChoice, decide, without_nccl};
+use super::choice::{Decision, Offer, Switch, TransportChoice, decide, without_nccl};
 use super::host::HostTransport;
-use super::{Pending, Transport};
-use crate::group::gather;
+use super::{DeviceQueue, Pending, Transport};
+use crate::group::{gather, variable};
 use crate::support::{lock, warn};
 use crate::{Error, HostGroup, ReduceOp, Result};
 
@@ -19,7 +19,21 @@ pub(crate) const NCCL: &str = "nccl";
 pub(super) trait Connect: Debug + Send + Sync {
     /// The inner error says why these ranks cannot use it together. It is the same on all of them,
     /// and leaves the group unharmed.
-    fn connect(&self, peers: &HostGroup) -> Result<Result<Arc<dyn Transport>, String>>;
+    ///
+    /// If it `must_wait`, the host waits for the device before and after each call.
+    fn connect(
+        &self,
+        peers: &HostGroup,
+        must_wait: bool,
+    ) -> Result<Result<Arc<dyn Transport>, String>>;
+}
+
+/// Whether this rank asks for NCCL's waiting path.
+fn asks_to_wait() -> Result<bool> {
+    // NCCL's own variable lets it block the thread that would end a hung kernel.
+    let is_blocking = std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|value| value == "1");
+    let Switch(is_asked) = variable("BURN_DDP_NCCL_WAIT")?;
+    Ok(is_asked || is_blocking)
 }
 
 /// NCCL on a rank's device, or why it cannot be had. `None` if that is not a CUDA device.
@@ -56,6 +70,7 @@ pub(super) struct Selection {
     peers: HostGroup,
     choice: TransportChoice,
     nccl: Probe,
+    must_wait: bool,
     /// With the bytes that its predecessors sent.
     current: Mutex<(Arc<dyn Transport>, u64)>,
 }
@@ -70,6 +85,7 @@ impl Selection {
             peers: peers.clone(),
             choice,
             nccl,
+            must_wait: asks_to_wait()?,
             current: Mutex::new((Arc::new(HostTransport::new(peers)), 0)),
         };
         selection.renew(peers.joined_late())?;
@@ -103,6 +119,7 @@ impl Selection {
         let own = Offer {
             choice: self.choice,
             is_joining,
+            must_wait: self.must_wait,
             on_cuda: self.nccl.is_some(),
             obstacle: match &self.nccl {
                 Some(nccl) => nccl.as_ref().err().cloned(),
@@ -112,7 +129,8 @@ impl Selection {
         let offers = gather(peers, "choice of transport", &own)?;
         let mut decision = decide(&offers, &peers.hosts());
         if let (Decision::Nccl, Some(Ok(nccl))) = (&decision, &self.nccl) {
-            decision = match nccl.connect(peers)? {
+            let must_wait = offers.iter().any(|offer| offer.must_wait);
+            decision = match nccl.connect(peers, must_wait)? {
                 Ok(transport) => return Ok(transport),
                 // Ranks that were here before got on, so the last to come is to blame.
                 Err(why) => without_nccl(self.choice, offers.len() - 1, &why),
@@ -170,5 +188,9 @@ impl Transport for Selection {
 
     fn subgroup(&self, members: &HostGroup) -> Result<Arc<dyn Transport>> {
         self.current().subgroup(members)
+    }
+
+    fn device_queue(&self) -> Option<Arc<dyn DeviceQueue>> {
+        self.current().device_queue()
     }
 }

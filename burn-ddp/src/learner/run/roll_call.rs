@@ -4,22 +4,30 @@ use burn::train::LearnerModel;
 
 use super::Run;
 use crate::Result;
+use crate::ddp::Openings;
 use crate::learner::strategy::fail;
 
+/// What the ranks answered.
+pub(super) struct RollCall {
+    /// By rank.
+    pub(super) counts: Vec<Vec<f64>>,
+    /// Those of the step that follows.
+    pub(super) openings: Option<Openings>,
+}
+
 impl<M: LearnerModel> Run<'_, M> {
-    /// Adds up `counts` over the ranks, or returns `None` on all if any has to stop.
-    pub(super) fn roll_call(&mut self, mut counts: Vec<f64>) -> Result<Option<Vec<f64>>> {
+    /// Gathers the ranks' `counts`, or returns `None` on all if any has to stop.
+    pub(super) fn roll_call(&mut self, mut counts: Vec<f64>) -> Result<Option<RollCall>> {
         counts.push(f64::from(self.must_stop()));
         let label = format!(
             "roll call at item {} of epoch {}",
             self.position.item,
             self.epoch()
         );
-        let peers = self.group.host().labelled(label);
-        let meter = self.group.meter();
-        meter.waiting(|| peers.all_reduce(&mut counts, crate::ReduceOp::Sum))?;
-        if counts.pop() == Some(0.0) {
-            return Ok(Some(counts));
+        let gather = || self.ddp.open_ahead(label, &self.learner.model(), &counts);
+        let (mut counts, openings) = self.group.report(self.group.meter().waiting(gather))?;
+        if counts.iter_mut().all(|counts| counts.pop() == Some(0.0)) {
+            return Ok(Some(RollCall { counts, openings }));
         }
         self.stop_together()?;
         Ok(None)

@@ -62,6 +62,7 @@ impl<M: LearnerModel> Run<'_, M> {
 
     /// Every rank makes this call.
     pub(super) fn manifest(&mut self, position: Position) -> Result<Manifest> {
+        self.group.synchronize()?;
         let own = (
             self.ddp.local_hook_state()?,
             Manifest::time_after(self.saved_at),

@@ -5,8 +5,9 @@ use burn::optim::GradientsParams;
 use burn::train::metric::store::Split;
 use burn::train::{EventProcessorTraining, LearnerEvent, LearnerModel, TrainStep, TrainingItem};
 
+use super::roll_call::RollCall;
 use super::{Division, Flow, Run};
-use crate::ddp::MicroBatch;
+use crate::ddp::{MicroBatch, Openings};
 use crate::{Batch, Error, Result};
 
 /// One of this rank's micro-batches.
@@ -36,18 +37,21 @@ impl<M: LearnerModel> Run<'_, M> {
             for (pair, own) in counts.chunks_mut(2).zip(&own) {
                 pair.copy_from_slice(&[own.items as f64, own.weight]);
             }
-            let Some(counts) = self.roll_call(counts)? else {
+            let Some(RollCall { counts, openings }) = self.roll_call(counts)? else {
                 return Ok(Flow::Stop);
             };
-            let totals: Vec<(usize, f64)> = counts
-                .chunks(2)
-                .map(|pair| (pair[0] as usize, pair[1]))
+            let total = |at: usize| counts.iter().map(|counts| counts[at]).sum::<f64>();
+            let totals: Vec<(usize, f64)> = (0..micro_batches)
+                .map(|index| (total(2 * index) as usize, total(2 * index + 1)))
                 .take_while(|(items, _)| *items > 0)
                 .collect();
             if totals.is_empty() {
                 break;
             }
-            match self.optimizer_step(own, &totals, division.train_items) {
+            // Earlier micro-batches change buffers, which the openings must then tell of.
+            let heard = openings.filter(|_| totals.len() == 1);
+            let heard = heard.map(|all| all.weighed(|rank| share(counts[rank][1], totals[0].1)));
+            match self.optimizer_step(own, &totals, heard, division.train_items) {
                 // The signal came just after the roll call.
                 Err(Error::Stopped { .. }) => {
                     self.must_stop();
@@ -91,11 +95,12 @@ impl<M: LearnerModel> Run<'_, M> {
         &mut self,
         own: Vec<Own<<M as TrainStep>::Input>>,
         totals: &[(usize, f64)],
+        heard: Option<Openings>,
         total_items: usize,
     ) -> Result<()> {
         let mut model = self.learner.model();
         let mut outputs = Vec::new();
-        let stepped = self.run_micro_batches(&mut model, own, totals, &mut outputs);
+        let stepped = self.run_micro_batches(&mut model, own, totals, heard, &mut outputs);
         self.keep_model(model)?;
         let gradients = stepped?;
         self.learner.lr_step();
@@ -134,6 +139,7 @@ impl<M: LearnerModel> Run<'_, M> {
         model: &mut M,
         own: Vec<Own<<M as TrainStep>::Input>>,
         totals: &[(usize, f64)],
+        mut heard: Option<Openings>,
         outputs: &mut Vec<(<M as TrainStep>::Output, usize)>,
     ) -> Result<GradientsParams> {
         let scale = totals.iter().filter(|(_, weight)| *weight > 0.0).count() as f64;
@@ -145,10 +151,7 @@ impl<M: LearnerModel> Run<'_, M> {
                     input,
                     items,
                     weight,
-                }) => (
-                    Batch::new(input, if weight > 0.0 { weight / total } else { weight }),
-                    Some(items),
-                ),
+                }) => (Batch::new(input, share(weight, total)), Some(items)),
                 None => (
                     self.train
                         .spare()
@@ -157,7 +160,10 @@ impl<M: LearnerModel> Run<'_, M> {
                 ),
             };
             let place = if index + 1 == totals.len() {
-                MicroBatch::Last { scale }
+                MicroBatch::Last {
+                    scale,
+                    heard: heard.take(),
+                }
             } else {
                 MicroBatch::Earlier
             };
@@ -169,4 +175,9 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         Ok(gradients)
     }
+}
+
+/// A weight that is not positive is left for the step to judge.
+fn share(weight: f64, total: f64) -> f64 {
+    if weight > 0.0 { weight / total } else { weight }
 }

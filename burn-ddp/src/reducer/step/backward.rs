@@ -8,7 +8,7 @@ use burn::prelude::*;
 use super::{State, Step};
 use crate::decorator::{Callback, Gradients, Leaf};
 use crate::reducer::exchange::{Averaged, Exchange, Setting};
-use crate::reducer::turn::{Intent, Turn};
+use crate::reducer::turn::Turn;
 use crate::reducer::{scaled, sum};
 use crate::statistics::Activity;
 use crate::support::lock;
@@ -95,8 +95,10 @@ impl Step {
 
     fn open_exchange(&self, state: &mut State) -> Result<()> {
         if let (Some(setting), None) = (&self.setting, &state.exchange) {
-            let turn =
-                Turn::announce_backward(setting.group.host(), setting.step, state.caught.len());
+            // Every rank takes part in the first exchange unasked.
+            let turn = (state.backwards_done > 0).then(|| {
+                Turn::announce_backward(setting.group.host(), setting.step, state.caught.len())
+            });
             let reducer = &mut lock(&self.reducer);
             let exchange =
                 Exchange::new(setting, reducer, state.backwards_done, state.uses.first())?;
@@ -152,12 +154,17 @@ impl Step {
         let Averaged {
             gradients: results,
             late,
+            ..
         } = averaged.unwrap_or_else(|| {
             let entries = self.inventory.entries.iter();
             let gradients = entries
                 .map(|entry| entry.trainable.then(|| entry.zeros()))
                 .collect();
-            Averaged { gradients, late }
+            Averaged {
+                gradients,
+                late,
+                ran: Vec::new(),
+            }
         });
         for (entry, gradient) in results.into_iter().enumerate() {
             state.late[entry] |= late[entry];
@@ -181,8 +188,11 @@ impl Step {
             Error::Usage("two threads ran `backward()` at once inside one step".into())
         })?;
         let take = |entry| take_local(&mut state.caught, &state.leaves, gradients, entry);
-        let mut averaged = exchange.finish(&mut lock(&self.reducer), late, take)?;
-        state.ran = turn.wait()??.ranks_with(Intent::Backward).collect();
+        let mut averaged = exchange.finish(&mut lock(&self.reducer), Some(late), take)?;
+        if let Some(turn) = turn {
+            turn.wait()??;
+        }
+        state.ran = std::mem::take(&mut averaged.ran);
 
         // The repair will weigh a late entry as the last micro-batches', exchanged part and all.
         let weighed = setting.shares.factor_of_lasts(&state.ran);
@@ -225,6 +235,7 @@ impl Step {
         Averaged {
             gradients: local.collect(),
             late,
+            ran: Vec::new(),
         }
     }
 }

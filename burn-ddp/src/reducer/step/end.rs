@@ -6,6 +6,7 @@ use burn::optim::GradientsParams;
 
 use super::{State, Step};
 use crate::decorator::Leaf;
+use crate::reducer::Reducer;
 use crate::reducer::exchange::{Exchange, Setting};
 use crate::reducer::repair::repair;
 use crate::reducer::turn::{Intent, Turn};
@@ -67,6 +68,9 @@ impl Step {
         if let Some(error) = state.error.take() {
             return Err(error);
         }
+        for group in lock(&self.groups_to_check).drain(..) {
+            group.check_enqueued()?;
+        }
         match &self.setting {
             Some(setting) => self
                 .group
@@ -107,6 +111,18 @@ impl Step {
         let peers = setting.group.host();
         let worked = self.group.meter().worked();
         let mut followed = 0;
+        if state.backwards_done == 0 {
+            // If no rank turns out to have run backward, the exchange must leave no trace.
+            let before = (
+                reducer.accumulated.caught.clone(),
+                reducer.hook_state.clone(),
+            );
+            state.ran = follow(setting, state, reducer, 0)?;
+            match state.ran.is_empty() {
+                true => (reducer.accumulated.caught, reducer.hook_state) = before,
+                false => followed = 1,
+            }
+        }
         let turn = loop {
             let earlier = &reducer.accumulated;
             let unsent =
@@ -115,9 +131,14 @@ impl Step {
                 true => Intent::EndAndRepair,
                 false => Intent::End,
             };
-            let turn = Turn::announce(peers, setting.step, intent, worked, changes)?;
+            let calls = setting.group.seal_enqueued()?;
+            let turn = Turn::announce(peers, setting.step, intent, worked, calls.hash(), changes)?;
             let ahead: Vec<usize> = turn.ranks_with(Intent::Backward).collect();
             if ahead.is_empty() {
+                if !turn.calls_are_equal() {
+                    return Err(calls.find_difference(peers).into());
+                }
+                setting.group.forget_enqueued();
                 break turn;
             }
             if state.backwards_done > 0 {
@@ -130,10 +151,7 @@ impl Step {
                     ahead[0]
                 )));
             }
-            let exchange = Exchange::new(setting, reducer, followed, state.uses.first())?;
-            let none_late = vec![false; state.late.len()];
-            exchange.finish(reducer, &none_late, |_| None)?;
-            state.ran = ahead;
+            state.ran = follow(setting, state, reducer, followed)?;
             followed += 1;
         };
         turn.merge_into(changes);
@@ -167,4 +185,15 @@ impl Step {
         let late: Vec<bool> = late.into_iter().map(|late| late == 1).collect();
         repair(setting, gradients, &state.ran, &late, earlier.bypassed)
     }
+}
+
+/// Takes part in the exchange of the others' backward of this number, and returns who ran it.
+fn follow(
+    setting: &Arc<Setting>,
+    state: &State,
+    reducer: &mut Reducer,
+    backward: usize,
+) -> Result<Vec<usize>> {
+    let exchange = Exchange::new(setting, reducer, backward, state.uses.first())?;
+    Ok(exchange.finish(reducer, None, |_| None)?.ran)
 }

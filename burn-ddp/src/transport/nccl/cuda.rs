@@ -1,15 +1,20 @@
-//! From a Burn tensor on a CUDA device to the address of its elements.
+//! From a Burn tensor on a CUDA device to the address of its elements, and the stream that
+//! computes them. CubeCL does not mean to show its streams, so only this file looks at them.
 
-use burn::backend::{CubeDevice, DispatchDevice};
+use burn::backend::{CubeDevice, DispatchDevice, StreamId};
 use burn::prelude::*;
 use burn_cubecl::cubecl::cuda::CudaRuntime;
-use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::cubecl::device_handle::DeviceHandle;
+use burn_cubecl::cubecl::future::block_on;
+use burn_cubecl::cubecl::server::ServerStorage;
 use burn_ddp_nccl::{Buffer, ElementType, Gpu, Library};
 use cubecl_runtime::runtime::Runtime;
+use cubecl_server::stream::WriteScoped;
 
-use super::{Loan, Nccl};
-use crate::transport::cube;
-use crate::{Error, Result};
+use super::{Loan, Nccl, Ordering};
+use crate::{Error, Result, cube};
+
+type Server = <CudaRuntime as Runtime>::Server;
 
 /// NCCL on `device`, or why that cannot be had. `None` if it is not a CUDA device.
 pub(in crate::transport) fn open(device: &Device) -> Option<Result<Nccl, String>> {
@@ -24,24 +29,37 @@ pub(in crate::transport) fn open(device: &Device) -> Option<Result<Nccl, String>
     }))
 }
 
-fn lend(_: &Gpu, tensor: Tensor<1>, element: ElementType) -> Result<Loan> {
+fn lend(_: &Gpu, tensor: Tensor<1>, element: ElementType, ordering: Ordering) -> Result<Loan> {
     // Allocations are padded, so only the shape tells the length.
     let [len] = tensor.dims();
-    let tensor = into_contiguous(cube::resolve(tensor)?);
-    let tensor = match tensor.can_mut() {
-        true => tensor,
-        false => tensor.copy(),
-    };
-    let pinned = tensor
-        .client
-        .get_resource::<<CudaRuntime as Runtime>::Server>(tensor.handle.clone())
-        .map_err(|error| Error::Device(format!("cannot reach a tensor's memory: {error}")))?;
+    let tensor = cube::exclusive(tensor)?;
+    let (id, binding) = (StreamId::current(), tensor.handle.clone().binding());
+    // This queues behind the launches that were asked for, so they are then all on the stream.
+    let found = DeviceHandle::<Server>::new(tensor.client.service_id().device)
+        .submit_blocking(move |server| {
+            let pinned = server
+                .get_resource(binding, id)
+                .map_err(|it| it.to_string())?;
+            let stream = server.write_streams().try_stream_mut(&id);
+            Ok((pinned, stream.ok_or("it has no stream")?.sys as usize))
+        })
+        .unwrap_or_else(|error| Err(format!("{error:?}")));
+    let (pinned, stream) =
+        found.map_err(|why| Error::Device(format!("cannot reach a tensor's memory: {why}")))?;
     // SAFETY: CubeCL allocates in the primary context, and neither frees nor moves memory while
     // `pinned` lives. The elements are contiguous, and no other tensor shares them. This one is
-    // not used until the buffer comes back, and `written` waits for the kernels that fill it.
+    // not used until the buffer comes back, and the kernels that fill it are waited for below.
     let buffer = unsafe { Buffer::from_raw(pinned.resource().ptr, len, element, pinned) };
+    let buffer = match ordering {
+        // SAFETY: CubeCL makes its streams in that context, and keeps them for good.
+        Ordering::ByEvent => unsafe { buffer.on_stream(stream as *mut _) },
+        Ordering::ByWaiting => {
+            let written = tensor.client.sync_buffers([&tensor.handle]);
+            buffer.after(move || block_on(written).map_err(|error| error.to_string()))
+        }
+    };
     Ok(Loan {
-        buffer: buffer.after(cube::written(&tensor)),
+        buffer,
         reclaim: Box::new(move |_| Ok(cube::register(tensor))),
     })
 }

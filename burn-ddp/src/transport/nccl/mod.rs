@@ -8,13 +8,16 @@ mod tests;
 use std::sync::Arc;
 use std::time::Instant;
 
+use burn::backend::StreamId;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_ddp_nccl::{Buffer, Communicator, ElementType, Error as NcclError, Gpu, Work};
+use burn_ddp_nccl::{
+    Buffer, Collective as NcclCollective, Communicator, ElementType, Error as NcclError, Gpu, Work,
+};
 
 use super::host::{Collective, HostTransport};
 use super::select::Connect;
-use super::{Pending, Transport};
+use super::{DeviceQueue, Pending, Transport};
 use crate::{Error, HostGroup, ReduceOp, Result};
 
 /// NCCL on one rank's GPU, before it has peers.
@@ -23,7 +26,15 @@ pub(super) struct Nccl {
     gpu: Gpu,
     /// The same GPU, as Burn names it.
     device: Device,
-    lend: fn(&Gpu, Tensor<1>, ElementType) -> Result<Loan>,
+    lend: fn(&Gpu, Tensor<1>, ElementType, Ordering) -> Result<Loan>,
+}
+
+/// How a collective comes after the kernels that write its input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ordering {
+    ByEvent,
+    /// For debugging.
+    ByWaiting,
 }
 
 /// A tensor's memory, for NCCL to overwrite.
@@ -32,17 +43,26 @@ struct Loan {
     reclaim: Reclaim,
 }
 
-/// Makes a tensor of the buffer again, once the device has finished with it.
+/// Makes a tensor of the buffer again, once later kernels will come after the collective.
 type Reclaim = Box<dyn FnOnce(Buffer) -> Result<Tensor<1>> + Send>;
 
 impl Connect for Nccl {
-    fn connect(&self, peers: &HostGroup) -> Result<Result<Arc<dyn Transport>, String>> {
+    fn connect(
+        &self,
+        peers: &HostGroup,
+        must_wait: bool,
+    ) -> Result<Result<Arc<dyn Transport>, String>> {
         match Communicator::new(peers, &self.gpu) {
-            Ok(communicator) => Ok(Ok(Arc::new(NcclTransport {
+            Ok(communicator) => Ok(Ok(Arc::new(NcclTransport(Arc::new(Connection {
                 communicator,
                 nccl: self.clone(),
+                ordering: match must_wait {
+                    true => Ordering::ByWaiting,
+                    false => Ordering::ByEvent,
+                },
+                host: HostTransport::new(peers),
                 peers: peers.clone(),
-            }))),
+            }))))),
             Err(NcclError::Unavailable(why)) => Ok(Err(why)),
             Err(error) => Err(convert(error)),
         }
@@ -51,38 +71,61 @@ impl Connect for Nccl {
 
 /// Serves one generation of a group.
 #[derive(Debug)]
-struct NcclTransport {
+struct NcclTransport(Arc<Connection>);
+
+#[derive(Debug)]
+struct Connection {
     communicator: Communicator,
     nccl: Nccl,
+    ordering: Ordering,
+    host: HostTransport,
     peers: HostGroup,
 }
 
 impl NcclTransport {
     fn start(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
+        let nccl = &self.0.communicator;
+        self.0
+            .start(label, tensor, call, None, |buffer| match call {
+                Collective::AllReduce(op) => nccl.all_reduce(label, buffer, op),
+                Collective::Broadcast(root) => nccl.broadcast(label, buffer, root),
+                Collective::AllGather => nccl.all_gather(label, buffer),
+                Collective::ReduceScatter(op) => nccl.reduce_scatter(label, buffer, op),
+            })
+    }
+}
+
+impl Connection {
+    fn start(
+        &self,
+        label: &str,
+        tensor: Tensor<1>,
+        call: Collective,
+        enqueued_on: Option<StreamId>,
+        issue: impl FnOnce(Buffer) -> Work,
+    ) -> Box<dyn Pending> {
         let (home, [len]) = (tensor.device(), tensor.dims());
         let Some(element) = element_type(tensor.dtype()).filter(|_| len > 0) else {
             // There is no memory to point at, or no such type in NCCL. Calls are still compared.
-            return call.start(&HostTransport::new(&self.peers), label, tensor);
+            return call.start(&self.host, label, tensor);
         };
         let (rank, ranks) = (self.peers.rank(), self.peers.world_size());
-        let tensor = tensor.to_device(&self.nccl.device);
+        let tensor = match home == self.nccl.device {
+            true => tensor,
+            false => tensor.to_device(&self.nccl.device),
+        };
         let tensor = match call {
             // In place, a rank's input lies at its own share of the output.
             Collective::AllGather => tensor.repeat_dim(0, ranks),
             _ => tensor,
         };
-        let Loan { buffer, reclaim } = match (self.nccl.lend)(&self.nccl.gpu, tensor, element) {
+        let loan = (self.nccl.lend)(&self.nccl.gpu, tensor, element, self.ordering);
+        let Loan { buffer, reclaim } = match loan {
             Ok(loan) => loan,
             Err(error) => {
                 self.peers.abort(&error.to_string());
                 return Box::new(Refused(error));
             }
-        };
-        let work = match call {
-            Collective::AllReduce(op) => self.communicator.all_reduce(label, buffer, op),
-            Collective::Broadcast(root) => self.communicator.broadcast(label, buffer, root),
-            Collective::AllGather => self.communicator.all_gather(label, buffer),
-            Collective::ReduceScatter(op) => self.communicator.reduce_scatter(label, buffer, op),
         };
         let share = len / ranks;
         let finish = move |buffer| {
@@ -92,7 +135,32 @@ impl NcclTransport {
             };
             Ok(result.to_device(&home))
         };
-        Box::new(NcclPending(work, Box::new(finish)))
+        Box::new(NcclPending {
+            work: issue(buffer),
+            enqueued_on,
+            finish: Box::new(finish),
+        })
+    }
+}
+
+impl DeviceQueue for Connection {
+    fn enqueue(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
+        let collective = match call {
+            Collective::AllReduce(op) => NcclCollective::AllReduce(op),
+            Collective::Broadcast(root) => NcclCollective::Broadcast { root },
+            Collective::AllGather => NcclCollective::AllGather,
+            Collective::ReduceScatter(op) => NcclCollective::ReduceScatter(op),
+        };
+        let issue = |buffer| self.communicator.enqueue(label, collective, buffer);
+        self.start(label, tensor, call, Some(StreamId::current()), issue)
+    }
+
+    fn commit(&self) -> Result<()> {
+        self.communicator.commit().map_err(convert)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.communicator.synchronize().map_err(convert)
     }
 }
 
@@ -118,24 +186,34 @@ impl Transport for NcclTransport {
     }
 
     fn bytes_sent(&self) -> u64 {
-        self.communicator.bytes_sent()
+        self.0.communicator.bytes_sent()
     }
 
     /// The selection that holds this transport then replaces it.
     fn regroup(&self) -> Result<()> {
-        Ok(self.peers.regroup()?)
+        Ok(self.0.peers.regroup()?)
     }
 
     fn subgroup(&self, members: &HostGroup) -> Result<Arc<dyn Transport>> {
-        self.nccl.connect(members)?.map_err(Error::Transport)
+        let must_wait = self.0.ordering == Ordering::ByWaiting;
+        (self.0.nccl.connect(members, must_wait)?).map_err(Error::Transport)
+    }
+
+    fn device_queue(&self) -> Option<Arc<dyn DeviceQueue>> {
+        (self.0.ordering == Ordering::ByEvent).then(|| self.0.clone() as _)
     }
 }
 
-struct NcclPending(Work, Reclaim);
+struct NcclPending {
+    work: Work,
+    /// The one stream that the result can be given to before it is complete.
+    enqueued_on: Option<StreamId>,
+    finish: Reclaim,
+}
 
 impl Pending for NcclPending {
     fn is_done(&self) -> bool {
-        self.0.is_done()
+        self.work.is_done()
     }
 
     fn wait(self: Box<Self>) -> Result<Tensor<1>> {
@@ -143,8 +221,12 @@ impl Pending for NcclPending {
     }
 
     fn wait_timed(self: Box<Self>) -> Result<(Tensor<1>, Instant)> {
-        let (buffer, ended) = self.0.wait_timed().map_err(convert)?;
-        Ok(((self.1)(buffer)?, ended))
+        let outcome = match self.enqueued_on == Some(StreamId::current()) {
+            true => self.work.wait_on_stream().map(|it| (it, Instant::now())),
+            false => self.work.wait_timed(),
+        };
+        let (buffer, ended) = outcome.map_err(convert)?;
+        Ok(((self.finish)(buffer)?, ended))
     }
 }
 

@@ -1,8 +1,10 @@
 //! The transport and its selection, on several ranks, against NCCL's test double. CPU tensors are
 //! copied into the double's memory, so everything runs but `cuda.rs`.
 
-#[path = "../../../../tests/transport/conformance.rs"]
+#[path = "../../../../../tests/transport/conformance.rs"]
 mod conformance;
+#[cfg(all(feature = "cpu", feature = "train"))]
+mod cpu;
 
 use std::sync::OnceLock;
 use std::thread;
@@ -20,7 +22,7 @@ use crate::{Ddp, DdpConfig, DeviceChoice, GroupConfig, Placement, ProcessGroup, 
 
 const DEADLINE: Duration = Duration::from_secs(200);
 
-fn lend(gpu: &Gpu, tensor: Tensor<1>, element: ElementType) -> Result<Loan> {
+fn lend(gpu: &Gpu, tensor: Tensor<1>, element: ElementType, _: Ordering) -> Result<Loan> {
     fn typed<T>(gpu: Gpu, tensor: Tensor<1>) -> Result<Loan>
     where
         T: burn_ddp_nccl::Element + burn::tensor::Element,
@@ -115,6 +117,20 @@ fn without_nccl_on_one_rank_all_fall_back_or_all_refuse() {
             assert_eq!(group.transport().name(), "host");
             assert_eq!(count(&group).unwrap(), 2.0);
         }
+    });
+}
+
+#[test]
+fn if_nccl_does_not_start_all_fall_back_or_all_refuse() {
+    on_ranks(2, |peers, gpu| {
+        if peers.rank() == 1 {
+            inject(gpu, Fault::InitFails);
+        }
+        let error = join(&peers, TransportChoice::Nccl, on_gpu(gpu)).unwrap_err();
+        assert!(error.to_string().contains("failed on rank 1"), "{error}");
+        let group = join(&peers, TransportChoice::Auto, on_gpu(gpu)).unwrap();
+        assert_eq!(group.transport().name(), "host");
+        assert_eq!(count(&group).unwrap(), 2.0);
     });
 }
 

@@ -1,0 +1,82 @@
+//! Finds out whether a new communicator works, while the ranks can still do without it.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use burn_ddp_gloo::ReduceOp;
+
+use crate::{Collective, Communicator, Error, Gpu, Result, Work};
+
+/// How often the ranks tell each other how starting goes.
+const ROUND: Duration = Duration::from_millis(20);
+const LONGEST_REASON: usize = 1024;
+
+const BUSY: u8 = 0;
+const READY: u8 = 1;
+const FAILED: u8 = 2;
+
+/// NCCL connects to its peers only when a collective needs them, so the trial makes some.
+pub(crate) fn try_out(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
+    let watch = &communicator.watch;
+    let enqueue = |collective| -> Result<Work> {
+        Ok(communicator.enqueue("starting NCCL", collective, gpu.upload(&[1.0f32])?))
+    };
+    let collectives = [
+        Collective::AllReduce(ReduceOp::Sum),
+        Collective::Broadcast { root: 0 },
+    ];
+    let trials = collectives.into_iter().map(enqueue).collect();
+    let trials: Vec<Work> = match trials {
+        Ok(trials) => trials,
+        Err(error) => {
+            watch.fail(error);
+            Vec::new()
+        }
+    };
+
+    let group = watch.group.labelled("starting NCCL");
+    // The worker keeps the deadline. This one is for when NCCL blocks it.
+    let (since, limit) = (Instant::now(), watch.timeout().saturating_mul(2));
+    let culprit = loop {
+        let round = Instant::now();
+        while !trials.iter().all(Work::is_done) && round.elapsed() < ROUND {
+            thread::sleep(ROUND / 20);
+        }
+        if since.elapsed() > limit {
+            watch.fail(watch.timeout_error("starting NCCL", limit));
+        }
+        let own = match (trials.iter().all(Work::is_done), watch.check()) {
+            (_, Err(_)) => FAILED,
+            (true, Ok(())) => READY,
+            (false, Ok(())) => BUSY,
+        };
+        let all = group.all_gather(&[own])?;
+        if let Some(rank) = all.iter().position(|&status| status == FAILED) {
+            break rank;
+        }
+        if !all.contains(&BUSY) {
+            watch.mark_started();
+            return Ok(());
+        }
+    };
+
+    // This also ends the attempt on the ranks that still wait for the culprit.
+    let own = watch.fail(Error::Unavailable("another rank cannot start NCCL".into()));
+    let mut reason = own.to_string().into_bytes();
+    reason.resize(LONGEST_REASON, 0);
+    group.broadcast(&mut reason, culprit)?;
+    let reason = String::from_utf8_lossy(&reason);
+    let reason = reason.trim_end_matches('\0');
+    Err(Error::Unavailable(format!("{reason}{}", advice(reason))))
+}
+
+fn advice(reason: &str) -> &'static str {
+    if reason.contains("invalid device ordinal") {
+        ". NCCL must see all of a host's GPUs: under Slurm, ask for them with --gpus-per-node, \
+         not --gpus-per-task"
+    } else if reason.contains("/dev/shm") {
+        ". Give /dev/shm more room: in Docker, with --shm-size=1g"
+    } else {
+        ""
+    }
+}

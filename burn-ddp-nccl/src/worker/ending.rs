@@ -1,0 +1,138 @@
+//! How a communicator ends: in good order, by an abort, or with its GPU's context.
+//!
+//! Only an abort makes garbage. No rank aborts a call that it has committed, and no rank counts on
+//! a result before all have committed it or seen it end. So garbage is never counted on.
+
+use std::sync::Mutex;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use super::{Request, Worker};
+use crate::watch::pause;
+use crate::work::Stage;
+use crate::{Buffer, Error, lock};
+
+/// How long an orderly end may take before it becomes an abort, and kernels after a failure.
+pub(crate) const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
+
+/// The calls that must not be aborted.
+#[derive(Debug, Default)]
+pub(crate) struct Commits(Mutex<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    last_call: u64,
+    /// Set once the worker has decided what it may abort.
+    is_closed: bool,
+}
+
+impl Commits {
+    /// Commits all calls up to this number, unless it is too late.
+    pub fn extend_to(&self, number: u64) -> bool {
+        let mut state = lock(&self.0);
+        if !state.is_closed {
+            state.last_call = number.max(state.last_call);
+        }
+        !state.is_closed
+    }
+
+    pub fn covers(&self, number: u64) -> bool {
+        number <= lock(&self.0).last_call
+    }
+}
+
+impl Worker {
+    /// Ends in good order if the peers allow it. Otherwise dropping the handle aborts.
+    pub(super) fn finalize(&mut self) {
+        if self.watch.check().is_ok() {
+            let started = self.handle.start_finalize();
+            match self.settle(started, "closing NCCL", TIME_TO_CLOSE) {
+                Ok(()) => self.handle.destroy(),
+                Err(error) => tracing::debug!("aborting the NCCL communicator: {error}"),
+            }
+        }
+    }
+
+    pub(super) fn give_up(&mut self, error: Error, requests: Receiver<Request>) {
+        lock(&self.commits.0).is_closed = true;
+        // A kernel that has failed by itself holds nothing back, so it gets no time.
+        let grace = match error {
+            Error::Device(_) => Duration::ZERO,
+            _ => {
+                self.watch.fail(error.clone());
+                TIME_TO_CLOSE
+            }
+        };
+        let stage = match self.committed_calls_finish(grace) {
+            true => Stage::Abandoned,
+            false => Stage::Failed(self.fail_context(&error)),
+        };
+        let cause = self.watch.fail(error);
+        let rank = self.watch.rank;
+        tracing::debug!(rank, "aborting the NCCL communicator: {cause}");
+
+        // Waiters learn of it before the abort, which may block. Freeing memory waits for the
+        // device, so no buffer goes before the abort.
+        let waiting = self.waiting.drain(..).chain(requests.try_iter());
+        let calls = (waiting.map(|request| request.call))
+            .chain(self.ended.drain(..).map(|(call, _)| call))
+            .chain(self.running.drain(..).map(|(call, _)| call));
+        let buffers = calls.map(|call| {
+            let buffer = lock(&call.buffer).take();
+            call.progress.set(stage.clone());
+            buffer
+        });
+        let buffers: Vec<Option<Buffer>> = buffers.collect();
+        self.handle.abort();
+        if !buffers.is_empty() && !self.stream_drains() {
+            // A kernel may yet write to them, so the memory must never be used again.
+            let count = buffers.len();
+            tracing::warn!("NCCL's kernels did not stop: {count} buffers stay allocated");
+            std::mem::forget(buffers);
+        }
+    }
+
+    /// They do if every peer has launched them, whatever has become of its host since.
+    fn committed_calls_finish(&mut self, limit: Duration) -> bool {
+        let since = Instant::now();
+        while let Some((call, Some(_))) = self.running.front()
+            && self.commits.covers(call.progress.number)
+        {
+            match self.take_finished() {
+                Ok(Some(call)) if call.needs_confirmation => call.progress.set(Stage::Abandoned),
+                Ok(Some(call)) => call.progress.set(Stage::Ended(Instant::now())),
+                Ok(None) if since.elapsed() < limit => pause(since),
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Keeps the work that is queued behind a committed call from running on garbage.
+    fn fail_context(&self, cause: &Error) -> Error {
+        let (rank, gpu) = (self.watch.rank, self.gpu.index);
+        let message = format!(
+            "{cause}. Rank {rank} had gone on ahead of a collective that now cannot finish, so all \
+             that it has on GPU {gpu} is lost, and reading it fails. Resume from a checkpoint; to \
+             outlive such failures, turn recovery on"
+        );
+        // The program may learn of it only from a failed read, which does not know the cause.
+        eprintln!("burn-ddp error: {message}");
+        if !self.gpu.shared.trap.spring(TIME_TO_CLOSE) {
+            eprintln!("burn-ddp error: GPU {gpu} cannot be stopped, so rank {rank} ends here");
+            std::process::abort();
+        }
+        Error::Device(message)
+    }
+
+    fn stream_drains(&self) -> bool {
+        let since = Instant::now();
+        let Ok(end) = self.gpu.shared.stream.0.mark() else {
+            return false;
+        };
+        while end.is_reached() == Ok(false) && since.elapsed() < TIME_TO_CLOSE {
+            pause(since);
+        }
+        end.is_reached() == Ok(true)
+    }
+}

@@ -1,0 +1,297 @@
+//! Garbage from an aborted kernel is never kept, and nothing hangs.
+
+use std::fs;
+
+use burn::data::dataloader::DataLoaderBuilder;
+use burn::data::dataloader::batcher::Batcher;
+use burn::module::{Param, RunningState};
+use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::prelude::*;
+use burn::store::ModuleRecord;
+use burn::train::{InferenceStep, Learner, SupervisedTraining, TrainOutput, TrainStep};
+use burn_ddp::{
+    CommHook, Ddp, DdpConfig, Distributed, GradBucket, HookState, ProcessGroup, Reduction, Result,
+};
+use nccl_double::{Fault, inject, report};
+
+use crate::common::models::dataset;
+use crate::common::{Job, numbers, pass_barrier};
+use crate::{gpu_of, job};
+
+/// Its weight's gradient is the input, and its buffer adds the inputs up.
+#[derive(Module, Debug)]
+struct Adder {
+    weight: Param<Tensor<1>>,
+    total: RunningState<Tensor<1>>,
+}
+
+impl Adder {
+    fn new(device: &Device) -> Self {
+        Self {
+            weight: Param::from_tensor(Tensor::from_floats([0.0; 2], device)),
+            total: RunningState::new(Tensor::from_floats([0.0], device)),
+        }
+    }
+
+    fn gradients(&self, input: f32) -> GradientsParams {
+        self.total.update(self.total.value_sync() + input);
+        GradientsParams::from_grads((self.weight.val() * input).sum().backward(), self)
+    }
+
+    fn values(&self) -> (Vec<f64>, Vec<f64>) {
+        (numbers(self.weight.val()), numbers(self.total.value_sync()))
+    }
+}
+
+struct Trainer {
+    ddp: Ddp,
+    model: Adder,
+    optim: ModuleOptimizer,
+    /// 6 times the rank that this one started as, plus 6.
+    input: f32,
+    gpu: usize,
+}
+
+impl Trainer {
+    /// Takes two steps, after which buffers are sent ahead too.
+    fn warmed_up(group: &ProcessGroup) -> Self {
+        let model = Adder::new(&group.device().autodiff());
+        let (ddp, model) = Ddp::new(group, model, DdpConfig::new()).unwrap();
+        let mut trainer = Self {
+            ddp,
+            model,
+            optim: SgdConfig::new().init(),
+            input: 6.0 + 6.0 * group.rank() as f32,
+            gpu: gpu_of(&group.device()),
+        };
+        (0..2).for_each(|_| trainer.step(|| ()).unwrap());
+        trainer.ddp.finish().unwrap();
+        pass_barrier(group);
+        trainer
+    }
+
+    fn step(&mut self, after_backward: impl FnOnce()) -> Result<()> {
+        let grads = self.ddp.step(&mut self.model, |model| {
+            let grads = model.gradients(self.input);
+            after_backward();
+            grads
+        })?;
+        self.model = self.optim.step(1.0, self.model.clone(), grads);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_step_that_a_dead_rank_filled_with_garbage_is_taken_again() {
+    let job = job().with_env("BURN_DDP_MIN_RANKS", "2");
+    let endings = job.try_run(3, |group| {
+        let (mut trainer, is_victim) = (Trainer::warmed_up(&group), group.rank() == 0);
+        let mut saw_garbage = false;
+        if is_victim {
+            inject(trainer.gpu, Fault::KernelMisleads);
+        }
+        let marker = |rank| job.folder().join(format!("saw-{rank}"));
+        let failed = trainer.ddp.step(&mut trainer.model, |model| {
+            let grads = model.gradients(trainer.input);
+            if is_victim {
+                crate::common::eventually("the others", || (1..3).all(|it| marker(it).exists()));
+                std::process::exit(1);
+            }
+            saw_garbage = numbers(grads.get::<1>(model.weight.id).unwrap())[0].is_nan();
+            fs::write(marker(group.rank()), "").unwrap();
+            grads
+        });
+        let Trainer {
+            ddp, model, optim, ..
+        } = &mut trainer;
+        ddp.recover(failed.unwrap_err(), model, &mut [optim])
+            .unwrap();
+        (0..2).for_each(|_| trainer.step(|| ()).unwrap());
+        trainer.ddp.finish().unwrap();
+        assert_eq!(group.transport().name(), "nccl");
+        (saw_garbage, trainer.model.values())
+    });
+    // Two steps on 6, 12 and 18, with rank 0's buffer. Then two on 12 and 18, with the next's.
+    let right = (vec![-54.0; 2], vec![36.0]);
+    for ending in &endings[1..] {
+        assert_eq!(
+            ending.result,
+            Some((true, right.clone())),
+            "{}",
+            ending.output
+        );
+    }
+}
+
+#[test]
+fn without_recovery_weights_behind_a_lost_collective_cannot_be_read() {
+    let endings = job().try_run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        if group.rank() == 1 {
+            inject(trainer.gpu, Fault::KernelHangs);
+        }
+        trainer.step(|| ()).unwrap();
+        pass_barrier(&group);
+        if group.rank() == 1 {
+            std::process::exit(1);
+        }
+        // What a loop that saves its own checkpoint now would do.
+        let saved = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            trainer.model.clone().into_record().into_bytes().is_ok()
+        }));
+        let errors = [
+            trainer.ddp.finish().unwrap_err(),
+            burn_ddp::digest(&trainer.model).unwrap_err(),
+            trainer.step(|| ()).unwrap_err(),
+        ];
+        (saved.unwrap_or(false), errors.map(|it| it.to_string()))
+    });
+    let output = &endings[0].output;
+    let (was_saved, [finish, _, step]) = endings[0].result.as_ref().expect(output);
+    assert!(!was_saved);
+    for text in [finish, output] {
+        assert!(
+            text.contains("rank 1") && text.contains("GPU 0 is lost"),
+            "{text}"
+        );
+    }
+    assert!(step.contains("rank 1"), "{step}");
+}
+
+#[test]
+fn a_hang_inside_a_step_is_an_error_and_spares_the_gpu() {
+    let job = job().with_env("BURN_DDP_MIN_RANKS", "1");
+    let results = job.run(2, |group| {
+        Trainer::warmed_up(&group); // compiles the kernels, which can outlast the short time-out
+        let address = ("127.0.0.1", 0);
+        let mut port = [std::net::TcpListener::bind(address)
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port()];
+        group.host().broadcast(&mut port, 0).unwrap();
+        let config = burn_ddp::GroupConfig::new(group.rank(), 2, address.0, port[0])
+            .with_secret("a hang")
+            .with_min_ranks(1)
+            .with_collective_timeout(std::time::Duration::from_secs(10));
+        let placement = burn_ddp::Placement::from_env().unwrap();
+        let hasty = ProcessGroup::new(config.connect().unwrap(), placement).unwrap();
+
+        let mut trainer = Trainer::warmed_up(&hasty);
+        inject(trainer.gpu, Fault::KernelHangs);
+        let error = trainer.step(|| ()).unwrap_err().to_string();
+        (error, trainer.model.values())
+    });
+    for (error, values) in results {
+        assert!(
+            error.contains("bucket 1 of 1, step 2") && error.contains("did not finish"),
+            "{error}"
+        );
+        assert_eq!(values, (vec![-18.0; 2], vec![12.0]));
+    }
+}
+
+/// Sends so many elements of each bucket.
+struct Cut(usize);
+
+impl CommHook for Cut {
+    fn reduce(&mut self, bucket: GradBucket, _: &mut HookState) -> Reduction {
+        Reduction::Sum(bucket.into_tensor().narrow(0, 0, self.0))
+    }
+
+    fn resume(&mut self, _: usize, result: Tensor<1>, _: &mut HookState) -> Reduction {
+        Reduction::Done(result.narrow(0, 0, 1).expand([2]))
+    }
+}
+
+#[test]
+fn different_calls_in_a_step_are_named_and_the_group_can_go_on() {
+    let results = job().run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        trainer.ddp.set_hook(Cut(1 + group.rank()));
+        let error = trainer.step(|| ()).unwrap_err().to_string();
+        group.regroup().unwrap();
+        trainer.ddp.set_hook(Cut(2));
+        trainer.step(|| ()).unwrap();
+        trainer.ddp.finish().unwrap();
+        group.barrier().unwrap();
+        assert!(!report(trainer.gpu).has_failed);
+        (error, trainer.model.values())
+    });
+    for (error, values) in results {
+        for part in [
+            "different calls",
+            "of 1 F32 (bucket 1 of 1, step 2)",
+            "of 2 F32",
+        ] {
+            assert!(error.contains(part), "{error}");
+        }
+        assert_eq!(values, (vec![-27.0; 2], vec![18.0]));
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Item(usize);
+
+impl Batcher<usize, Item> for Item {
+    fn batch(&self, items: Vec<usize>, _: &Device) -> Item {
+        Item(items[0])
+    }
+}
+
+const STEPS: usize = 6;
+/// Rank 1's item in the fourth step.
+const FATAL: usize = STEPS + 3;
+
+impl TrainStep for Adder {
+    type Input = Item;
+    type Output = ();
+
+    fn step(&self, Item(item): Item) -> TrainOutput<()> {
+        if item == FATAL {
+            inject(1, Fault::KernelFails);
+        }
+        let grads = self.gradients(1.0);
+        TrainOutput { grads, item: () }
+    }
+}
+
+impl InferenceStep for Adder {
+    type Input = Item;
+    type Output = ();
+
+    fn step(&self, _: Item) {}
+}
+
+fn learn(job: &Job, group: &ProcessGroup) -> Option<String> {
+    let loader = |items| {
+        DataLoaderBuilder::new(Item(0))
+            .batch_size(1)
+            .build(dataset(0..items))
+    };
+    let model = Adder::new(&group.device().autodiff());
+    let result = SupervisedTraining::new(job.folder(), loader(2 * STEPS), loader(2))
+        .distributed(group, job.folder(), DdpConfig::new())
+        .checkpoint_every(1)
+        .launch(Learner::new(model, SgdConfig::new().init(), 1.0));
+    result.error.map(|error| error.to_string())
+}
+
+#[test]
+fn the_learner_fails_on_every_rank_and_its_last_checkpoint_is_right() {
+    let job = job();
+    for error in job.run(2, |group| learn(&job, &group)) {
+        let error = error.expect("the run reported success");
+        assert!(error.contains("failed on rank 1"), "{error}");
+    }
+    let files = fs::read_dir(job.folder().join("checkpoint")).unwrap();
+    let names = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    let last = names
+        .filter(|name| name.starts_with("model"))
+        .max()
+        .unwrap();
+    assert_eq!(last, "model-step-3.bpk");
+    let record = ModuleRecord::load(job.folder().join("checkpoint").join(last)).unwrap();
+    let saved = Adder::new(&Device::flex()).load_record(record);
+    assert_eq!(saved.values(), (vec![-3.0; 2], vec![3.0]));
+}
