@@ -3,7 +3,10 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TOOLS=${BURN_DDP_CI_TOOLS:-$HOME/.cache/burn-ddp-ci}
-export ROOT TOOLS
+# Outside the checkout, so that compiled dependencies serve the next run too.
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$TOOLS/target}")
+# Nothing here is compiled twice with small changes, so incremental data would only cost time.
+export ROOT TOOLS CARGO_TARGET_DIR CARGO_INCREMENTAL=0
 mkdir -p "$TOOLS"
 
 # step TEXT: announces a check.
@@ -47,6 +50,18 @@ conda_env() {
   echo "$prefix"
 }
 
+# wheels NAME PACKAGE...: unpacks packages from PyPI and prints their folder.
+wheels() {
+  local folder=$TOOLS/$1
+  shift
+  if [ "$(cat "$folder/.specs" 2>/dev/null)" != "$*" ]; then
+    apt_install python3-pip &&
+      python3 -m pip install --quiet --no-deps --upgrade --target "$folder" "$@" >&2 || return
+    echo "$*" >"$folder/.specs"
+  fi
+  echo "$folder"
+}
+
 # pytorch_bin: installs PyTorch and prints the folder that holds its `python` and `torchrun`.
 pytorch_bin() {
   local prefix
@@ -67,11 +82,6 @@ shared_digest() {
     fail "expected equal weights from $ranks ranks, but got: ${results:-nothing}"
   fi
   echo "$digest"
-}
-
-# target_dir: prints the folder in which cargo builds the workspace.
-target_dir() {
-  realpath -m "${CARGO_TARGET_DIR:-$ROOT/target}"
 }
 
 # passes COUNT COMMAND...: runs `cargo test` with a filter, and fails if it matched too few tests.

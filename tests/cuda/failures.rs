@@ -184,7 +184,7 @@ fn a_hang_inside_a_step_is_an_error_and_spares_the_gpu() {
     });
     for (error, values) in results {
         assert!(
-            error.contains("bucket 1 of 1, step 2") && error.contains("did not finish"),
+            error.contains("(bucket 1 of 1, step 2)") && error.contains("did not finish"),
             "{error}"
         );
         assert_eq!(values, (vec![-18.0; 2], vec![12.0]));

@@ -43,7 +43,7 @@ pub(crate) fn register(tensor: CubeTensor) -> Tensor<1> {
 
 /// A number that a tensor shares with its clones alone, for as long as one of them is held.
 /// `None` on other back ends.
-pub(crate) fn identity(tensor: DispatchTensor) -> Option<u64> {
+pub(crate) fn identity(tensor: &DispatchTensor) -> Option<u64> {
     match &tensor.kind {
         DispatchTensorKind::Cube(
             BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor),

@@ -7,7 +7,7 @@ use burn::prelude::*;
 use burn::tensor::kind::Basic;
 
 use super::{Entry, Inventory};
-use crate::group::like;
+use crate::group::{launches_kernels, like};
 use crate::packing::{CHUNK_BYTES, Packing};
 use crate::reducer::group_by_size;
 use crate::transport::NCCL;
@@ -39,13 +39,13 @@ pub(crate) fn enqueue_broadcast(
     receive(group, inventory, root, selected, start)
 }
 
-/// Another rank's values, by entry. The root has none.
-pub(crate) struct Received(Option<Vec<Option<Value>>>);
+/// Another rank's values, by entry.
+pub(crate) struct Received(Vec<Option<Value>>);
 
 impl Received {
     pub(crate) fn write<M: Module>(self, module: &mut M, inventory: &Inventory) {
-        if let Some(values) = self.0 {
-            write(module, inventory, values);
+        if self.0.iter().any(Option::is_some) {
+            write(module, inventory, self.0);
         }
     }
 }
@@ -90,7 +90,15 @@ fn receive(
             .broadcast::<u8>(&mut bytes, root)?;
         values[index] = Some(Value::Host(TensorData::from_bytes(bytes, shape, dtype)));
     }
-    Ok(Received((!is_root).then_some(values)))
+    if is_root {
+        // Under fusion, each clone of another thread's tensor looks like a new one, and would be
+        // sent again at every step. The inventory's clone is this thread's.
+        for (index, (value, entry)) in values.iter_mut().zip(entries).enumerate() {
+            let is_bare = entry.node.is_none() && launches_kernels(&entry.tensor.device());
+            *value = (is_bare && selected(index)).then_some(Value::Listed);
+        }
+    }
+    Ok(Received(values))
 }
 
 /// Puts back the `selected` float buffers that `module` had when `inventory` was taken. Nothing

@@ -9,66 +9,76 @@ use super::compare::hash_values;
 use super::{Entry, Inventory};
 use crate::Result;
 
-/// For each buffer, a number that changes when the buffer does.
-#[derive(Default)]
-pub(crate) struct Versions(
-    Vec<u64>,
-    /// A tensor that is known by its memory is held, so that nothing is written there.
-    #[allow(dead_code, reason = "only held")]
-    Vec<DispatchTensor>,
-);
+/// For each buffer, what tells it from other values. Other entries have `None`.
+#[derive(Default, PartialEq)]
+pub(crate) struct Versions(Vec<Option<Version>>);
 
-impl PartialEq for Versions {
+struct Version {
+    /// Tensors are immutable, so a new value is a new node. Not every new node is a new value.
+    node: Option<u64>,
+    /// A GPU tensor's identity, or else a hash of the values if there is no node.
+    value: Option<u64>,
+    /// A tensor that is known by its memory is held, so that nothing is written there.
+    _held: Option<DispatchTensor>,
+}
+
+impl PartialEq for Version {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+        let agree = |own: Option<u64>, other| own.is_some() && own == other;
+        agree(self.node, other.node) || agree(self.value, other.value)
     }
+}
+
+impl Version {
+    fn of(entry: &Entry) -> Result<Option<Self>> {
+        if entry.trainable || matches!(entry.dtype, DType::QFloat(_)) {
+            return Ok(None);
+        }
+        let (value, _held) = match (identity(entry), entry.node) {
+            (Some((identity, tensor)), _) => (Some(identity), Some(tensor)),
+            (None, Some(_)) => (None, None),
+            (None, None) => (Some(hash_values(entry)?), None),
+        };
+        let node = entry.node;
+        Ok(Some(Self { node, value, _held }))
+    }
+}
+
+/// Tells a GPU's tensors apart without copying their values to the host.
+#[cfg(feature = "cubecl")]
+fn identity(entry: &Entry) -> Option<(u64, DispatchTensor)> {
+    let tensor = entry.tensor.dispatch_without_autodiff();
+    Some((crate::cube::identity(&tensor)?, tensor))
+}
+
+#[cfg(not(feature = "cubecl"))]
+fn identity(_: &Entry) -> Option<(u64, DispatchTensor)> {
+    None
 }
 
 impl Versions {
     pub(crate) fn of(inventory: &Inventory) -> Result<Self> {
-        let mut held = Vec::new();
-        let mut version = |entry: &Entry| match entry.node {
-            _ if entry.trainable || matches!(entry.dtype, DType::QFloat(_)) => Ok(0),
-            // Tensors are immutable, so a new value is a new node.
-            Some(node) => Ok(node),
-            None => match identity(entry) {
-                Some(identity) => {
-                    held.push(entry.tensor.dispatch());
-                    Ok(identity)
-                }
-                None => hash_values(entry),
-            },
-        };
-        let versions = inventory.entries.iter().map(&mut version);
-        Ok(Self(versions.collect::<Result<_>>()?, held))
+        let versions = inventory.entries.iter().map(Version::of);
+        versions.collect::<Result<_>>().map(Self)
     }
 
     /// Makes `buffers` count as changed.
     pub(crate) fn forget(&mut self, buffers: &BTreeSet<usize>) {
         let known = self.0.len();
-        buffers.range(..known).for_each(|&index| self.0[index] = 0);
+        buffers
+            .range(..known)
+            .for_each(|&index| self.0[index] = None);
     }
 
     /// The buffers whose version is not the one in `earlier`.
     pub(crate) fn since(&self, earlier: &Self) -> Changes {
         let mut changes = Changes::none(self.0.len());
         for (index, version) in self.0.iter().enumerate() {
-            let changed = *version != 0 && earlier.0.get(index) != Some(version);
+            let changed = version.is_some() && earlier.0.get(index) != Some(version);
             changes.0[index / 8] |= u8::from(changed) << (index % 8);
         }
         changes
     }
-}
-
-/// Tells a GPU's tensors apart without copying their values to the host.
-#[cfg(feature = "cubecl")]
-fn identity(entry: &Entry) -> Option<u64> {
-    crate::cube::identity(entry.tensor.dispatch())
-}
-
-#[cfg(not(feature = "cubecl"))]
-fn identity(_: &Entry) -> Option<u64> {
-    None
 }
 
 /// A set of entries, one bit each.

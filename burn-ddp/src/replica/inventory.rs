@@ -150,6 +150,8 @@ pub(crate) trait AnyTensor: Any + Send + Sync {
     fn device(&self) -> Device;
     fn data(&self) -> Result<TensorData>;
     fn dispatch(&self) -> DispatchTensor;
+    #[cfg(feature = "cubecl")]
+    fn dispatch_without_autodiff(&self) -> DispatchTensor;
     /// For floats: the values, flat and without autodiff.
     fn flat(&self) -> Tensor<1>;
     /// For floats: removes the flat gradient of a tensor like this one.
@@ -171,6 +173,16 @@ impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K
 
     fn dispatch(&self) -> DispatchTensor {
         self.clone().into_dispatch()
+    }
+
+    #[cfg(feature = "cubecl")]
+    fn dispatch_without_autodiff(&self) -> DispatchTensor {
+        match self.dtype().is_float() {
+            true => {
+                (Tensor::<D>::from_dispatch(self.dispatch()).without_autodiff()).into_dispatch()
+            }
+            false => self.dispatch(),
+        }
     }
 
     fn flat(&self) -> Tensor<1> {

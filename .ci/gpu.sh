@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# Building Burn's GPU back ends, and running CUDA with no GPU. Source lib.sh first.
+
+# One build serves every back end that CI runs.
+# shellcheck disable=SC2034
+GPU_BUILD=(--workspace --locked --features "cuda,cpu,wgpu")
+
+# use_llvm: after it, CubeCL links conda-forge's LLVM and downloads none.
+use_llvm() {
+  apt_install g++ zlib1g-dev libxml2-dev libzstd1
+  local llvm bundle=$TOOLS/xdg/tracel/tracel-llvm-23.1.0-4
+  llvm=$(conda_env llvm llvmdev=22.1.2)
+  # CubeCL's bundler asks for 23.1, and takes any folder of that name with this mark in it.
+  if [ ! -f "$bundle/.tracel-llvm-installed" ]; then
+    rm -rf "$bundle"
+    mkdir -p "$bundle"/{bin,lib,include}
+    # A copy, because it finds the rest from its own place.
+    cp "$llvm/bin/llvm-config" "$bundle/bin"
+    cp -al "$llvm"/include/{llvm,llvm-c} "$bundle/include"
+    # Only these, to keep conda's C++ library out.
+    cp -al "$llvm"/lib/libLLVM*.a "$bundle/lib"
+    ln -s "$(g++ -print-file-name=libzstd.so.1)" "$bundle/lib/libzstd.so"
+    touch "$bundle/.tracel-llvm-installed"
+  fi
+  export XDG_DATA_HOME=$TOOLS/xdg CUDARC_CUDA_VERSION=13000
+  unset DOCS_RS
+}
+
+# use_toolkit: sets CUDA_PATH to a folder with NVIDIA's ptxas and libdevice.
+use_toolkit() {
+  CUDA_PATH=$(wheels nvidia-nvcc 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*')/nvidia/cu13
+  export CUDA_PATH
+}
+
+# use_doubles FOLDER: after it, programs find the doubles as the CUDA driver and as NCCL, and end at
+# the first breach of a rule. The doubles must be built, and keep their files in FOLDER.
+use_doubles() {
+  mkdir -p "$1/doubles"
+  cp "$CARGO_TARGET_DIR/debug/deps/libnccl_double.so" "$1/doubles/libcuda.so"
+  ln -sf libcuda.so "$1/doubles/libnccl.so.2"
+  export LD_LIBRARY_PATH=$1/doubles TMPDIR=$1 NCCL_DOUBLE_GPUS=4 NCCL_DOUBLE_STRICT=1
+}
+
+# few_images FOLDER: fills it with the first of the example's images, for its `--data`.
+few_images() {
+  mkdir -p "$1"
+  local file
+  for file in "$ROOT"/examples/train/data/*-ubyte.gz; do
+    python3 - "$file" "$1/$(basename "$file" .gz)" <<'PYTHON'
+import gzip, sys
+count, data = 192, gzip.open(sys.argv[1]).read()
+header, item = (16, 28 * 28) if data[3] == 3 else (8, 1)
+open(sys.argv[2], "wb").write(data[:4] + count.to_bytes(4, "big") + data[8 : header + count * item])
+PYTHON
+  done
+}
