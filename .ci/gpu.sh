@@ -1,9 +1,12 @@
 # shellcheck shell=bash
 # Building Burn's GPU back ends, and running CUDA with no GPU. Source lib.sh first.
 
-# One build serves every back end that CI runs.
+# One build serves every back end that CI runs. The second differs only in Burn's own upper crates:
+# it has no fusion, and has autotuning, without which the cpu back end cannot multiply matrices.
 # shellcheck disable=SC2034
-GPU_BUILD=(--workspace --locked --features "cuda,cpu,wgpu")
+GPU_BUILD=(--workspace --locked --features "cuda,burn-ddp/cpu,wgpu")
+# shellcheck disable=SC2034
+UNFUSED_BUILD=(--workspace --locked --features "burn-ddp/cuda,burn-ddp/cpu,burn-ddp/wgpu,autotune")
 
 # use_llvm: after it, CubeCL links conda-forge's LLVM and downloads none.
 use_llvm() {
@@ -22,14 +25,16 @@ use_llvm() {
     ln -s "$(g++ -print-file-name=libzstd.so.1)" "$bundle/lib/libzstd.so"
     touch "$bundle/.tracel-llvm-installed"
   fi
-  export XDG_DATA_HOME=$TOOLS/xdg CUDARC_CUDA_VERSION=13000
+  export XDG_DATA_HOME=$TOOLS/xdg
   unset DOCS_RS
 }
 
-# use_toolkit: sets CUDA_PATH to a folder with NVIDIA's ptxas and libdevice.
-use_toolkit() {
-  CUDA_PATH=$(wheels nvidia-nvcc 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*')/nvidia/cu13
-  export CUDA_PATH
+# toolkit: prints a folder with NVIDIA's ptxas and libdevice. It is for a program's CUDA_PATH, and
+# never for cargo's, where a change would compile most of CubeCL again.
+toolkit() {
+  local folder
+  folder=$(wheels nvidia-nvcc 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*') || return
+  echo "$folder/nvidia/cu13"
 }
 
 # use_doubles FOLDER: after it, programs find the doubles as the CUDA driver and as NCCL, and end at

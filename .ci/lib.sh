@@ -7,6 +7,8 @@ TOOLS=${BURN_DDP_CI_TOOLS:-$HOME/.cache/burn-ddp-ci}
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$TOOLS/target}")
 # Nothing here is compiled twice with small changes, so incremental data would only cost time.
 export ROOT TOOLS CARGO_TARGET_DIR CARGO_INCREMENTAL=0
+# The same in every build, since they share cudarc.
+export CUDARC_CUDA_VERSION=13000
 mkdir -p "$TOOLS"
 
 # step TEXT: announces a check.

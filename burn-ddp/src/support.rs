@@ -1,5 +1,6 @@
 //! Small helpers with no better home.
 
+use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Locks through poison: a user's panic in mid-backward must not make the next step panic too.
@@ -14,6 +15,11 @@ pub(crate) fn warn(message: &str) {
     } else {
         eprintln!("burn-ddp warning: {message}");
     }
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    (text.or(panic.downcast_ref::<&str>().copied())).unwrap_or("no message")
 }
 
 /// Scrambles `values` into one number. Stored positions and seeds rely on this never changing.

@@ -7,11 +7,14 @@
 mod layer;
 mod packing;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use burn::backend::{BackendTensor, Cube, DispatchTensor, DispatchTensorKind};
 use burn::prelude::*;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
+use crate::support::panic_text;
 use crate::{Error, Result};
 use layer::Layer;
 pub(crate) use packing::{can_pack, pack, unpack};
@@ -21,7 +24,11 @@ pub(crate) fn resolve(tensor: Tensor<1>) -> Result<CubeTensor> {
     let primitive = tensor
         .try_into_primitive::<Cube>()
         .map_err(|error| Error::Device(format!("cannot reach a tensor's memory: {error:?}")))?;
-    Ok(into_contiguous(Cube::resolve(primitive)))
+    // Fusion panics if an operation that leads to the tensor has failed.
+    let resolved = catch_unwind(AssertUnwindSafe(|| Cube::resolve(primitive)));
+    resolved
+        .map(into_contiguous)
+        .map_err(|panic| Error::Device(format!("cannot compute a tensor: {}", panic_text(&*panic))))
 }
 
 /// Like [`resolve`], in memory that no other tensor shares, and that this thread's stream owns.

@@ -12,7 +12,7 @@ use super::opening::Openings;
 use crate::reducer::Step;
 use crate::replica::{Inventory, restore_buffers};
 use crate::statistics::Activity;
-use crate::support::{lock, warn};
+use crate::support::{lock, panic_text, warn};
 use crate::{Batch, Error, Result};
 
 /// Where a micro-batch stands in its step.
@@ -103,10 +103,7 @@ impl Ddp {
                 .report(result)
                 .inspect_err(|_| self.roll_back(model)),
             Err(panic) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                let text = text
-                    .or(panic.downcast_ref::<&str>().copied())
-                    .unwrap_or("no message");
+                let text = panic_text(&*panic);
                 self.group
                     .host()
                     .abort(&format!("it panicked in step {}: {text}", self.steps));
