@@ -115,17 +115,14 @@ pub fn loss(group: &ProcessGroup, side: usize) -> Result {
         model = optim.step(RATE, model, grads);
     }
     // The victim's death may cut this short.
-    let _ = group.barrier();
+    let _ = group.host().barrier();
     if is_victim {
         std::process::abort();
     }
     let started = Instant::now();
     match burn_ddp::digest(&model) {
         Ok(_) => {
-            say(
-                group,
-                "the last step had already run, so this shows nothing of a loss".into(),
-            );
+            say(group, "inconclusive: the last step had already run".into());
             compare(
                 group,
                 Kind::Mlp,

@@ -188,7 +188,7 @@ impl Communicator {
             },
             agreement,
             written,
-            ticket: self.gpu.shared.order.take_ticket(),
+            ticket: self.gpu.shared.order.take_ticket(&self.watch),
         };
         // Even after a failure the worker takes the buffer, and frees it after the abort. Freed
         // here, it would wait for a kernel that may hang.
@@ -256,7 +256,7 @@ impl Drop for Communicator {
         while !self.worker.is_finished() {
             // The GPU may be far behind the host, and the other ranks need its kernels.
             if self.watch.check().is_ok() {
-                sound_for = since.elapsed().min(self.watch.timeout());
+                sound_for = since.elapsed().min(self.watch.timeout().saturating_mul(2));
             }
             if since.elapsed() > sound_for + 3 * TIME_TO_CLOSE {
                 let rank = self.watch.rank;

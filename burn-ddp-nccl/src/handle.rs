@@ -1,14 +1,15 @@
-//! The raw communicator. Every call into NCCL on it is made here, by the one thread that owns it.
+//! The raw communicator. Every call into NCCL on it is made here, by one thread at a time.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::{Mutex, MutexGuard};
 
 use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 
 use crate::abi::{Config, Status};
 use crate::call::{Collective, nccl_op};
 use crate::stream::RawStream;
-use crate::{Buffer, Library};
+use crate::{Buffer, Library, lock};
 
 /// A non-blocking communicator. Dropping it aborts it.
 ///
@@ -17,27 +18,32 @@ use crate::{Buffer, Library};
 pub(crate) struct Handle {
     library: Library,
     /// Null when there is none. Boxed, as NCCL may write it from its own thread while it starts.
-    raw: Box<ncclComm_t>,
+    raw: Mutex<Box<ncclComm_t>>,
     rank: usize,
     world_size: usize,
 }
+
+// SAFETY: any thread may use a communicator while no other does, which the lock makes sure of.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
 
 impl Handle {
     pub fn new(library: &Library, rank: usize, world_size: usize) -> Self {
         Self {
             library: library.clone(),
-            raw: Box::new(ptr::null_mut()),
+            raw: Mutex::new(Box::new(ptr::null_mut())),
             rank,
             world_size,
         }
     }
 
-    pub fn start_init(&mut self, id: ncclUniqueId) -> Result<(), String> {
+    pub fn start_init(&self, id: ncclUniqueId) -> Result<(), String> {
         let mut config = Config::NON_BLOCKING;
         let (rank, world_size) = (self.rank as c_int, self.world_size as c_int);
         let init = self.library.functions.ncclCommInitRankConfig;
         // SAFETY: `raw` outlives the communicator, and NCCL copies the config before it returns.
-        let status = unsafe { init(&mut *self.raw, world_size, id, rank, &mut config) };
+        let status = unsafe { init(&mut **lock(&self.raw), world_size, id, rank, &mut config) };
         self.accept(status)
     }
 
@@ -46,13 +52,14 @@ impl Handle {
     /// # Safety
     /// The buffer is kept until `stream` has run the collective, even if this returns an error.
     pub unsafe fn start(
-        &mut self,
+        &self,
         collective: Collective,
         buffer: &Buffer,
         stream: RawStream,
     ) -> Result<(), String> {
         let nccl = &self.library.functions;
-        let (raw, stream) = (*self.raw, stream.0.cast());
+        let held = self.alive()?;
+        let (raw, stream) = (**held, stream.0.cast());
         let (len, element) = (buffer.len, buffer.element.to_nccl());
         let all = buffer.address as *mut c_void;
         let share = len / self.world_size;
@@ -82,33 +89,39 @@ impl Handle {
     /// Whether the last call has finished on the host. A failure on the device shows here too.
     pub fn is_settled(&self) -> Result<bool, String> {
         let mut state = Status::SUCCESS;
-        // SAFETY: the communicator is alive, or null, which NCCL refuses.
-        let status =
-            unsafe { (self.library.functions.ncclCommGetAsyncError)(*self.raw, &mut state) };
+        let raw = self.alive()?;
+        // SAFETY: the communicator is alive.
+        let status = unsafe { (self.library.functions.ncclCommGetAsyncError)(**raw, &mut state) };
         self.accept(status)?;
         self.accept(state)?;
         Ok(state == Status::SUCCESS)
     }
 
-    pub fn start_finalize(&mut self) -> Result<(), String> {
+    pub fn start_finalize(&self) -> Result<(), String> {
+        let raw = self.alive()?;
         // SAFETY: the communicator is alive.
-        self.accept(unsafe { (self.library.functions.ncclCommFinalize)(*self.raw) })
+        self.accept(unsafe { (self.library.functions.ncclCommFinalize)(**raw) })
     }
 
     /// Frees a communicator whose finalization has settled.
-    pub fn destroy(&mut self) {
-        let raw = std::mem::take(&mut *self.raw);
-        // SAFETY: the communicator is alive, and is not used again.
-        unsafe { (self.library.functions.ncclCommDestroy)(raw) };
+    pub fn destroy(&self) {
+        if let Ok(mut raw) = self.alive() {
+            // SAFETY: the communicator is alive, and is not used again.
+            unsafe { (self.library.functions.ncclCommDestroy)(std::mem::take(&mut **raw)) };
+        }
     }
 
     /// Frees the communicator and tells its kernels to stop. This may block.
-    pub fn abort(&mut self) {
-        let raw = std::mem::take(&mut *self.raw);
-        if !raw.is_null() {
+    pub fn abort(&self) {
+        if let Ok(mut raw) = self.alive() {
             // SAFETY: the communicator is alive, no other thread uses it, and it is not used again.
-            unsafe { (self.library.functions.ncclCommAbort)(raw) };
+            unsafe { (self.library.functions.ncclCommAbort)(std::mem::take(&mut **raw)) };
         }
+    }
+
+    fn alive(&self) -> Result<MutexGuard<'_, Box<ncclComm_t>>, String> {
+        let raw = Some(lock(&self.raw)).filter(|raw| !raw.is_null());
+        raw.ok_or_else(|| "the communicator was aborted".into())
     }
 
     fn accept(&self, status: Status) -> Result<(), String> {

@@ -1,6 +1,8 @@
 //! Garbage from an aborted kernel is never kept, and nothing hangs.
 
 use std::fs;
+use std::net::TcpListener;
+use std::time::Duration;
 
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
@@ -10,12 +12,13 @@ use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn::train::{InferenceStep, Learner, SupervisedTraining, TrainOutput, TrainStep};
 use burn_ddp::{
-    CommHook, Ddp, DdpConfig, Distributed, GradBucket, HookState, ProcessGroup, Reduction, Result,
+    Batch, CommHook, Ddp, DdpConfig, Distributed, GradBucket, GroupConfig, HookState, Placement,
+    ProcessGroup, Reduction, Result,
 };
 use nccl_double::{Fault, inject, report};
 
 use crate::common::models::dataset;
-use crate::common::{Job, numbers, pass_barrier};
+use crate::common::{Ending, Job, eventually, numbers, pass_barrier};
 use crate::{gpu_of, job};
 
 /// Its weight's gradient is the input, and its buffer adds the inputs up.
@@ -64,18 +67,16 @@ impl Trainer {
             input: 6.0 + 6.0 * group.rank() as f32,
             gpu: gpu_of(&group.device()),
         };
-        (0..2).for_each(|_| trainer.step(|| ()).unwrap());
+        (0..2).for_each(|_| trainer.step().unwrap());
         trainer.ddp.finish().unwrap();
         pass_barrier(group);
         trainer
     }
 
-    fn step(&mut self, after_backward: impl FnOnce()) -> Result<()> {
-        let grads = self.ddp.step(&mut self.model, |model| {
-            let grads = model.gradients(self.input);
-            after_backward();
-            grads
-        })?;
+    fn step(&mut self) -> Result<()> {
+        let grads = self
+            .ddp
+            .step(&mut self.model, |model| model.gradients(self.input))?;
         self.model = self.optim.step(1.0, self.model.clone(), grads);
         Ok(())
     }
@@ -94,7 +95,7 @@ fn a_step_that_a_dead_rank_filled_with_garbage_is_taken_again() {
         let failed = trainer.ddp.step(&mut trainer.model, |model| {
             let grads = model.gradients(trainer.input);
             if is_victim {
-                crate::common::eventually("the others", || (1..3).all(|it| marker(it).exists()));
+                eventually("the others", || (1..3).all(|it| marker(it).exists()));
                 std::process::exit(1);
             }
             saw_garbage = numbers(grads.get::<1>(model.weight.id).unwrap())[0].is_nan();
@@ -106,7 +107,7 @@ fn a_step_that_a_dead_rank_filled_with_garbage_is_taken_again() {
         } = &mut trainer;
         ddp.recover(failed.unwrap_err(), model, &mut [optim])
             .unwrap();
-        (0..2).for_each(|_| trainer.step(|| ()).unwrap());
+        (0..2).for_each(|_| trainer.step().unwrap());
         trainer.ddp.finish().unwrap();
         assert_eq!(group.transport().name(), "nccl");
         (saw_garbage, trainer.model.values())
@@ -130,8 +131,8 @@ fn without_recovery_weights_behind_a_lost_collective_cannot_be_read() {
         if group.rank() == 1 {
             inject(trainer.gpu, Fault::KernelHangs);
         }
-        trainer.step(|| ()).unwrap();
-        pass_barrier(&group);
+        trainer.step().unwrap();
+        let _ = group.host().barrier();
         if group.rank() == 1 {
             std::process::exit(1);
         }
@@ -142,7 +143,7 @@ fn without_recovery_weights_behind_a_lost_collective_cannot_be_read() {
         let errors = [
             trainer.ddp.finish().unwrap_err(),
             burn_ddp::digest(&trainer.model).unwrap_err(),
-            trainer.step(|| ()).unwrap_err(),
+            trainer.step().unwrap_err(),
         ];
         (saved.unwrap_or(false), errors.map(|it| it.to_string()))
     });
@@ -159,35 +160,96 @@ fn without_recovery_weights_behind_a_lost_collective_cannot_be_read() {
 }
 
 #[test]
-fn a_hang_inside_a_step_is_an_error_and_spares_the_gpu() {
-    let job = job().with_env("BURN_DDP_MIN_RANKS", "1");
-    let results = job.run(2, |group| {
-        Trainer::warmed_up(&group); // compiles the kernels, which can outlast the short time-out
-        let address = ("127.0.0.1", 0);
-        let mut port = [std::net::TcpListener::bind(address)
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port()];
-        group.host().broadcast(&mut port, 0).unwrap();
-        let config = burn_ddp::GroupConfig::new(group.rank(), 2, address.0, port[0])
-            .with_secret("a hang")
-            .with_min_ranks(1)
-            .with_collective_timeout(std::time::Duration::from_secs(10));
-        let placement = burn_ddp::Placement::from_env().unwrap();
-        let hasty = ProcessGroup::new(config.connect().unwrap(), placement).unwrap();
-
-        let mut trainer = Trainer::warmed_up(&hasty);
+fn a_gpu_that_cannot_be_stopped_ends_its_process() {
+    let ending = job().try_run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
         inject(trainer.gpu, Fault::KernelHangs);
-        let error = trainer.step(|| ()).unwrap_err().to_string();
-        (error, trainer.model.values())
+        trainer.step().unwrap();
+        inject(trainer.gpu, Fault::DriverBlocks);
+        let _ = group.host().barrier();
+        if group.rank() == 1 {
+            std::process::exit(1);
+        }
+        trainer.model.values()
+    });
+    let Ending { result, output } = &ending[0];
+    let is_told = output.contains("rank 1") && output.contains("rank 0 ends here");
+    assert!(result.is_none() && is_told, "{output}");
+}
+
+/// The same ranks with a short time-out, which compiling kernels could outlast at first.
+fn hasty(group: &ProcessGroup) -> ProcessGroup {
+    Trainer::warmed_up(group);
+    let listener = TcpListener::bind(("127.0.0.1", 0));
+    let mut port = [listener.unwrap().local_addr().unwrap().port()];
+    group.host().broadcast(&mut port, 0).unwrap();
+    let config = GroupConfig::new(group.rank(), 2, "127.0.0.1", port[0])
+        .with_secret("a hang")
+        .with_min_ranks(1)
+        .with_collective_timeout(Duration::from_secs(5));
+    ProcessGroup::new(config.connect().unwrap(), Placement::from_env().unwrap()).unwrap()
+}
+
+#[test]
+fn a_hang_inside_a_step_is_an_error_and_spares_the_gpu() {
+    let results = job().run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&hasty(&group));
+        inject(trainer.gpu, Fault::KernelHangs);
+        (
+            trainer.step().unwrap_err().to_string(),
+            trainer.model.values(),
+        )
     });
     for (error, values) in results {
         assert!(
-            error.contains("(bucket 1 of 1, step 2)") && error.contains("did not finish"),
+            error.contains("(bucket 1 of 1, step 2) did not finish"),
             "{error}"
         );
         assert_eq!(values, (vec![-18.0; 2], vec![12.0]));
+    }
+}
+
+#[test]
+fn a_rank_that_stalls_is_named_and_does_not_go_on_alone() {
+    let errors = job().run(2, |group| {
+        let group = hasty(&group);
+        let Trainer {
+            mut ddp, mut model, ..
+        } = Trainer::warmed_up(&group);
+        let failed = ddp.step(&mut model, |model| {
+            if group.rank() == 1 {
+                eventually("a failure", || group.host().check().is_err());
+            }
+            model.gradients(1.0)
+        });
+        let error = ddp.recover(failed.unwrap_err(), &mut model, &mut []);
+        error.unwrap_err().to_string()
+    });
+    assert!(errors.iter().all(|it| it.contains("rank 1")), "{errors:?}");
+}
+
+#[test]
+fn different_calls_in_a_micro_batch_are_named_and_spare_the_gpu() {
+    let results = job().run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        let failed = trainer
+            .ddp
+            .accumulate(&mut trainer.model, Batch::new((), 1.0), |_, ()| {
+                let input = Tensor::<1>::ones([1 + group.rank()], &group.device());
+                let _ = group.all_reduce_with_grad(input);
+                GradientsParams::new()
+            });
+        group.regroup().unwrap();
+        trainer.step().unwrap();
+        group.barrier().unwrap();
+        (failed.unwrap_err().to_string(), trainer.model.values())
+    });
+    for (error, values) in results {
+        assert!(
+            error.contains("different calls") && error.contains("shape [2]"),
+            "{error}"
+        );
+        assert_eq!(values, (vec![-27.0; 2], vec![18.0]));
     }
 }
 
@@ -209,10 +271,10 @@ fn different_calls_in_a_step_are_named_and_the_group_can_go_on() {
     let results = job().run(2, |group| {
         let mut trainer = Trainer::warmed_up(&group);
         trainer.ddp.set_hook(Cut(1 + group.rank()));
-        let error = trainer.step(|| ()).unwrap_err().to_string();
+        let error = trainer.step().unwrap_err().to_string();
         group.regroup().unwrap();
         trainer.ddp.set_hook(Cut(2));
-        trainer.step(|| ()).unwrap();
+        trainer.step().unwrap();
         trainer.ddp.finish().unwrap();
         group.barrier().unwrap();
         assert!(!report(trainer.gpu).has_failed);

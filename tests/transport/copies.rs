@@ -59,7 +59,10 @@ fn each_bucket_is_copied_once_each_way_off_the_backward_thread() {
         let subscriber = tracing_subscriber::registry().with(Recorder);
         tracing::subscriber::set_global_default(subscriber).unwrap();
         // The MLP has four parameters, which get a bucket each, or one together.
-        for (bucket_bytes, buckets) in [(1, 4), (1 << 20, 1)] {
+        // On a GPU, the first three in a bucket are padded to 512 bytes.
+        let on_gpu = group.device() != burn::prelude::Device::flex();
+        let gaps = usize::from(on_gpu) * (3 * 128 - (2 + 32 + 16));
+        for (bucket_bytes, buckets, gaps) in [(1, 4, 0), (1 << 20, 1, gaps)] {
             let model = Classifier::new(Kind::Mlp, 0, &group.device().autodiff());
             let elements: usize = weights(&model).values().map(Vec::len).sum();
             let config = DdpConfig::new().with_bucket_bytes(bucket_bytes);
@@ -80,7 +83,7 @@ fn each_bucket_is_copied_once_each_way_off_the_backward_thread() {
                     let sizes: Vec<u64> = copies.map(|it| it.elements).collect();
                     assert_eq!(
                         (sizes.len(), sizes.iter().sum()),
-                        (buckets, elements as u64),
+                        (buckets, (elements + gaps) as u64),
                         "{all:?}"
                     );
                 }

@@ -23,6 +23,8 @@ pub enum Fault {
     LaunchHangs,
     /// A collective does not return, as on a blocking communicator.
     LaunchBlocks,
+    /// A collective that is blocked stays so, and new ones work.
+    OldLaunchBlocks,
     /// Kernels do not finish.
     KernelHangs,
     /// Kernels end without a result, and the communicator reports an error.
@@ -31,6 +33,8 @@ pub enum Fault {
     KernelMisleads,
     /// Kernels do not finish, and `ncclCommAbort` does not return.
     AbortBlocks,
+    /// Kernels do not finish, and polling an event blocks while one hangs.
+    DriverBlocks,
 }
 
 /// One of the two events that order a collective against compute.

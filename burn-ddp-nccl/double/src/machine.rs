@@ -165,7 +165,9 @@ impl Machine {
     pub fn is_stuck(&self, gpu: usize) -> bool {
         let is_live = |task: &Task| matches!(task, Task::Collective(it) if !self.communicators[&it.communicator].is_freed);
         let mut streams = self.streams.values().filter(|stream| stream.gpu == gpu);
-        self.gpus[&gpu].fault == Fault::KernelHangs
-            && streams.any(|stream| stream.tasks.iter().any(is_live))
+        matches!(
+            self.gpus[&gpu].fault,
+            Fault::KernelHangs | Fault::DriverBlocks
+        ) && streams.any(|stream| stream.tasks.iter().any(is_live))
     }
 }

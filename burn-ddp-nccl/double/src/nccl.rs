@@ -202,6 +202,8 @@ extern "C" fn ncclCommDestroy(handle: usize) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(handle: usize) -> u32 {
+    // Any thread may abort, and no other may use the communicator afterwards.
+    machine().communicators.get_mut(&handle).unwrap().thread = thread::current().id();
     block_during(handle, Fault::AbortBlocks);
     machine().free(handle).aborted += 1;
     SUCCESS
@@ -209,7 +211,11 @@ extern "C" fn ncclCommAbort(handle: usize) -> u32 {
 
 fn block_during(handle: usize, fault: Fault) {
     let gpu = machine().enter(handle).gpu;
-    while machine().gpu(gpu).fault == fault {
+    if machine().gpu(gpu).fault != fault {
+        return;
+    }
+    let lasts = |now| now == fault || now == Fault::OldLaunchBlocks;
+    while lasts(machine().gpu(gpu).fault) {
         thread::sleep(Duration::from_millis(1));
     }
 }

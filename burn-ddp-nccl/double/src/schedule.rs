@@ -71,7 +71,10 @@ impl Machine {
         let fault = self.gpu(gpu).fault;
         let own = &self.communicators[&kernel.communicator];
         let (ranks, is_aborted) = (own.world_size, own.is_freed);
-        let is_stalled = matches!(fault, Fault::KernelHangs | Fault::AbortBlocks);
+        let is_stalled = matches!(
+            fault,
+            Fault::KernelHangs | Fault::AbortBlocks | Fault::DriverBlocks
+        );
         if self.streams[&stream].polls < DELAY || is_stalled && !is_aborted {
             return false;
         }

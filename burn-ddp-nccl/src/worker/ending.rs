@@ -22,6 +22,8 @@ pub(crate) struct Commits(Mutex<State>);
 #[derive(Debug, Default)]
 struct State {
     last_call: u64,
+    /// Calls up to this one have ended, or can no longer be read.
+    last_settled: u64,
     /// Set once the worker has decided what it may abort.
     is_closed: bool,
 }
@@ -39,22 +41,34 @@ impl Commits {
     pub fn covers(&self, number: u64) -> bool {
         number <= lock(&self.0).last_call
     }
+
+    pub(super) fn settle_up_to(&self, number: u64) {
+        lock(&self.0).last_settled = number;
+    }
+
+    /// Takes no more commits, and says whether the communicator may be aborted.
+    pub(super) fn close(&self) -> bool {
+        let mut state = lock(&self.0);
+        state.is_closed = true;
+        state.last_call <= state.last_settled
+    }
 }
 
 impl Worker {
-    /// Ends in good order if the peers allow it. Otherwise dropping the handle aborts.
+    /// Ends in good order if the peers allow it. Otherwise the caller aborts.
     pub(super) fn finalize(&mut self) {
         if self.watch.check().is_ok() {
-            let started = self.handle.start_finalize();
+            let started = self.shared.handle.start_finalize();
             match self.settle(started, "closing NCCL", TIME_TO_CLOSE) {
-                Ok(()) => self.handle.destroy(),
+                Ok(()) => self.shared.handle.destroy(),
                 Err(error) => tracing::debug!("aborting the NCCL communicator: {error}"),
             }
         }
     }
 
     pub(super) fn give_up(&mut self, error: Error, requests: Receiver<Request>) {
-        lock(&self.commits.0).is_closed = true;
+        self.shared.commits.close();
+        self.shared.beat(true);
         // A kernel that has failed by itself holds nothing back, so it gets no time.
         let grace = match error {
             Error::Device(_) => Duration::ZERO,
@@ -67,6 +81,7 @@ impl Worker {
             true => Stage::Abandoned,
             false => Stage::Failed(self.fail_context(&error)),
         };
+        self.shared.commits.settle_up_to(u64::MAX);
         let cause = self.watch.fail(error);
         let rank = self.watch.rank;
         tracing::debug!(rank, "aborting the NCCL communicator: {cause}");
@@ -83,7 +98,7 @@ impl Worker {
             buffer
         });
         let buffers: Vec<Option<Buffer>> = buffers.collect();
-        self.handle.abort();
+        self.shared.handle.abort();
         if !buffers.is_empty() && !self.stream_drains() {
             // A kernel may yet write to them, so the memory must never be used again.
             let count = buffers.len();
@@ -96,7 +111,7 @@ impl Worker {
     fn committed_calls_finish(&mut self, limit: Duration) -> bool {
         let since = Instant::now();
         while let Some((call, Some(_))) = self.running.front()
-            && self.commits.covers(call.progress.number)
+            && self.shared.commits.covers(call.progress.number)
         {
             match self.take_finished() {
                 Ok(Some(call)) if call.needs_confirmation => call.progress.set(Stage::Abandoned),
@@ -119,8 +134,7 @@ impl Worker {
         // The program may learn of it only from a failed read, which does not know the cause.
         eprintln!("burn-ddp error: {message}");
         if !self.gpu.shared.trap.spring(TIME_TO_CLOSE) {
-            eprintln!("burn-ddp error: GPU {gpu} cannot be stopped, so rank {rank} ends here");
-            std::process::abort();
+            end_process(rank, cause);
         }
         Error::Device(message)
     }
@@ -135,4 +149,11 @@ impl Worker {
         }
         end.is_reached() == Ok(true)
     }
+}
+
+/// The last resort, when a committed call can neither finish nor be stopped. To abort it would let
+/// the program go on with garbage, and to leave it would hang.
+pub(super) fn end_process(rank: usize, cause: &Error) -> ! {
+    eprintln!("burn-ddp error: {cause}. The GPU cannot be stopped, so rank {rank} ends here");
+    std::process::abort()
 }

@@ -1,6 +1,7 @@
 //! The thread that owns the communicator. It only polls, so it is always free to abort.
 
 mod ending;
+mod monitor;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use crate::watch::{Watch, pause};
 use crate::work::{Progress, SharedBuffer, Stage};
 use crate::{Collective, Error, Gpu, Result, lock};
 pub(crate) use ending::{Commits, TIME_TO_CLOSE};
+use monitor::Monitored;
 
 pub(crate) struct Call {
     pub collective: Collective,
@@ -39,9 +41,8 @@ pub(crate) struct Request {
 
 struct Worker {
     watch: Watch,
-    handle: Handle,
+    shared: Arc<Monitored>,
     gpu: Gpu,
-    commits: Arc<Commits>,
     waiting: VecDeque<Request>,
     /// Calls that NCCL has seen. The event is missing while the kernel is not yet on the stream.
     running: VecDeque<(Call, Option<Arc<Event>>)>,
@@ -63,22 +64,28 @@ pub(crate) fn run(
         Err(error) => return drop(watch.fail(error)),
     };
     let mut worker = Worker {
-        handle: Handle::new(&gpu.library, watch.rank, watch.world_size),
+        shared: Arc::new(Monitored {
+            watch: watch.clone(),
+            handle: Handle::new(&gpu.library, watch.rank, watch.world_size),
+            commits,
+            pulse: Default::default(),
+        }),
         watch,
         gpu,
-        commits,
         waiting: VecDeque::new(),
         running: VecDeque::new(),
         ended: VecDeque::new(),
         witnesses,
         last_progress: Instant::now(),
     };
-    let started = worker.handle.start_init(id);
+    let monitored = worker.shared.start().map_err(|error| error.to_string());
+    let started = monitored.and_then(|()| worker.shared.handle.start_init(id));
     let started = worker.settle(started, "starting NCCL", worker.watch.timeout());
     match started.and_then(|()| worker.serve(&requests)) {
         Ok(()) => worker.finalize(),
         Err(error) => worker.give_up(error, requests),
     }
+    worker.shared.handle.abort();
 }
 
 impl Worker {
@@ -87,6 +94,7 @@ impl Worker {
         loop {
             let is_idle =
                 self.waiting.is_empty() && self.running.is_empty() && self.ended.is_empty();
+            self.shared.beat(!is_idle);
             let next = match is_idle {
                 true => requests.recv().map_err(TryRecvError::from),
                 false => requests.try_recv(),
@@ -101,6 +109,7 @@ impl Worker {
             }
             if is_idle {
                 self.last_progress = last_request;
+                self.shared.beat(true);
             }
             self.watch.check()?;
             self.launch_agreed()?;
@@ -144,7 +153,9 @@ impl Worker {
             match lock(&call.buffer).as_ref().filter(|buffer| buffer.len > 0) {
                 // SAFETY: `running` keeps the buffer until its event, or the end of the stream
                 // after an abort, unless the buffer's own stream was made to wait for that event.
-                Some(buffer) => unsafe { self.handle.start(call.collective, buffer, stream) },
+                Some(buffer) => unsafe {
+                    self.shared.handle.start(call.collective, buffer, stream)
+                },
                 None => Ok(()),
             }
         });
@@ -167,7 +178,10 @@ impl Worker {
         let failed = |what: String| self.watch.device_error(&call.progress.description, &what);
         let is_reached = done.is_reached().map_err(|it| failed(it.to_string()))?;
         // Asked after the event: a kernel that gives up also reaches it, and leaves garbage.
-        self.handle.is_settled().map_err(failed)?;
+        self.shared.handle.is_settled().map_err(failed)?;
+        if is_reached {
+            self.shared.commits.settle_up_to(call.progress.number);
+        }
         let finished = self.running.pop_front_if(|_| is_reached);
         Ok(finished.map(|(call, _)| call))
     }
@@ -203,9 +217,12 @@ impl Worker {
         let ended = self.ended.front().map(|(call, _)| call);
         let on_the_host = ended.or(self.waiting.front().map(|request| &request.call));
         let (call, limit) = match (self.running.front(), on_the_host) {
-            (Some((call, _)), _) => (call, self.watch.timeout()),
-            // The host group's own time-out says more, so it gets to come first.
-            (None, Some(call)) => (call, self.watch.timeout().saturating_mul(2)),
+            (Some((call, _)), _) if call.needs_confirmation => (call, self.watch.timeout()),
+            // It may be waiting for a slow rank. The host group's time-out names that one, and ends
+            // the job on all alike, so it gets to come first.
+            (Some((call, _)), _) | (None, Some(call)) => {
+                (call, self.watch.timeout().saturating_mul(2))
+            }
             (None, None) => return Ok(()),
         };
         if self.last_progress.elapsed() > limit {
@@ -219,7 +236,8 @@ impl Worker {
         let failed = |what: String| self.watch.device_error(during, &what);
         started.map_err(failed)?;
         let since = Instant::now();
-        while !self.handle.is_settled().map_err(failed)? {
+        while !self.shared.handle.is_settled().map_err(failed)? {
+            self.shared.beat(true);
             self.watch.check()?;
             if since.elapsed() > limit {
                 return Err(self.watch.timeout_error(during, limit));

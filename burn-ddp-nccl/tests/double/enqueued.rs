@@ -103,3 +103,31 @@ fn the_communicators_of_a_gpu_launch_in_the_order_of_their_calls() {
         }
     });
 }
+
+#[test]
+fn a_kernel_is_aborted_though_the_driver_blocks_the_worker() {
+    on_ranks(1, PATIENT, |rank| {
+        let communicator = rank.connect();
+        inject(rank.index, Fault::DriverBlocks);
+        let work = count(rank, &communicator);
+        wait_until(|| report(rank.index).launched > TRIALS);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        rank.group.abort("a drill");
+        wait_until(|| report(rank.index).aborted == 1);
+        assert_mentions(&work.wait().unwrap_err(), &["a drill"]);
+    });
+}
+
+#[test]
+fn a_launch_that_never_returns_does_not_hold_up_the_next_communicator() {
+    on_ranks(1, PATIENT, |rank| {
+        let old = rank.connect();
+        inject(rank.index, Fault::LaunchBlocks);
+        let _work = count(rank, &old);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        rank.group.regroup().unwrap();
+        inject(rank.index, Fault::OldLaunchBlocks);
+        assert_eq!(rank.count(&rank.connect()), Ok(1));
+        inject(rank.index, Fault::None);
+    });
+}

@@ -65,17 +65,21 @@ impl ProcessGroup {
         self.with_enqueued(|calls| calls.0.clear());
     }
 
-    /// The whole check, in a round trip of its own. A transport that checks each call needs none.
+    /// The whole check, in round trips of its own. A transport that checks each call needs none.
     pub(crate) fn check_enqueued(&self) -> Result<()> {
-        let calls = self.seal_enqueued()?;
-        if !calls.0.is_empty() {
-            let peers = self.peers.labelled("calls of a micro-batch");
-            let hashes = peers.all_gather(&[calls.hash()])?;
-            if hashes.iter().any(|hash| *hash != hashes[0]) {
-                return Err(calls.find_difference(&self.peers).into());
-            }
-            self.forget_enqueued();
+        let calls = self.enqueued();
+        if calls.0.is_empty() {
+            return Ok(());
         }
+        // Compared first, because calls that differ hang, and could not be aborted once sealed.
+        let peers = self.peers.labelled("calls of a micro-batch");
+        let hashes = peers.all_gather(&[calls.hash()])?;
+        if hashes.iter().any(|hash| *hash != hashes[0]) {
+            return Err(calls.find_difference(&self.peers).into());
+        }
+        self.seal_enqueued()?;
+        peers.barrier()?;
+        self.forget_enqueued();
         Ok(())
     }
 

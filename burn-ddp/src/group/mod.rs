@@ -154,8 +154,12 @@ impl ProcessGroup {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    /// Waits until every rank has made this call.
+    /// Waits until every rank has made this call, and its GPU has run the collectives of the steps
+    /// before it. So a rank may exit right afterwards.
     pub fn barrier(&self) -> Result<()> {
+        if self.current_step().is_none() {
+            self.synchronize()?;
+        }
         Ok(self.peers.barrier()?)
     }
 

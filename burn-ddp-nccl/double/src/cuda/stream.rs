@@ -1,12 +1,13 @@
 //! Streams and events.
 
+use std::sync::MutexGuard;
 use std::thread;
 use std::time::Duration;
 
 use super::{NOT_READY, SUCCESS, give, in_context, on_gpu};
-use crate::OrderingEvent;
 use crate::machine::{Event, Machine, Stream, machine};
 use crate::schedule::Task;
+use crate::{Fault, OrderingEvent};
 
 const STREAM_NON_BLOCKING: u32 = 1;
 
@@ -118,13 +119,18 @@ fn poll(machine: &mut Machine, event: usize) -> u32 {
 /// A communicator's own thread polls as a watchdog. Any other thread that does is waiting.
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(handle: usize) -> u32 {
+    let gpu = machine().events[&handle].gpu;
+    let is_blocked =
+        |mut it: MutexGuard<Machine>| it.gpu(gpu).fault == Fault::DriverBlocks && it.is_stuck(gpu);
+    while is_blocked(machine()) {
+        thread::sleep(Duration::from_millis(1));
+    }
     let machine = &mut *machine();
     let mut owners = machine.communicators.values().map(|it| it.thread);
     let event = machine.events.get_mut(&handle).unwrap();
     if !owners.any(|owner| owner == thread::current().id())
         && !std::mem::replace(&mut event.was_polled_by_a_caller, true)
     {
-        let gpu = event.gpu;
         machine.gpu(gpu).report.host_waits += 1;
     }
     poll(machine, handle)

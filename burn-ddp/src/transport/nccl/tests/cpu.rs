@@ -83,8 +83,16 @@ fn parity(kind: Kind, ranks: usize) {
 }
 
 #[test]
-fn ranks_equal_one_process() {
-    for (kind, ranks) in [(Kind::Mlp, 3), (Kind::Cnn, 2), (Kind::Transformer, 2)] {
-        parity(kind, ranks);
-    }
+fn an_mlp_equals_one_process() {
+    parity(Kind::Mlp, 3);
+}
+
+#[test]
+fn a_cnn_equals_one_process() {
+    parity(Kind::Cnn, 2);
+}
+
+#[test]
+fn a_transformer_equals_one_process() {
+    parity(Kind::Transformer, 2);
 }

@@ -1,0 +1,61 @@
+//! Ends a hung kernel when the worker cannot.
+//!
+//! A thread that waits for the device inside the driver, as when it loads a kernel, can block other
+//! threads' calls, the worker's polls among them. This thread makes no such call.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use super::ending::end_process;
+use super::{Commits, TIME_TO_CLOSE};
+use crate::handle::Handle;
+use crate::lock;
+use crate::watch::Watch;
+
+const POLL: Duration = Duration::from_millis(200);
+/// How long after a failure the worker may stand still before this thread aborts in its place.
+const TIME_TO_REACT: Duration = Duration::from_secs(2);
+
+/// What the worker shares with its monitor.
+pub(super) struct Monitored {
+    pub watch: Watch,
+    pub handle: Handle,
+    pub commits: Arc<Commits>,
+    /// When the worker last came round, unless it has nothing to do.
+    pub pulse: Mutex<Option<Instant>>,
+}
+
+impl Monitored {
+    pub fn beat(&self, is_busy: bool) {
+        *lock(&self.pulse) = is_busy.then(Instant::now);
+    }
+
+    /// Starts a thread that ends soon after the worker has dropped this.
+    pub fn start(self: &Arc<Self>) -> io::Result<()> {
+        let monitored = Arc::downgrade(self);
+        let monitor = move || {
+            while monitored.upgrade().map(|it| it.look()).is_some() {
+                thread::sleep(POLL);
+            }
+        };
+        let thread = thread::Builder::new().name("burn-ddp-monitor".into());
+        thread.spawn(monitor).map(drop)
+    }
+
+    fn look(&self) {
+        let silence = lock(&self.pulse).map_or(Duration::ZERO, |last| last.elapsed());
+        let (watch, limit) = (&self.watch, self.watch.timeout().saturating_mul(2));
+        if silence > limit {
+            watch.fail(watch.timeout_error("a call into the driver or NCCL", limit));
+        }
+        let (true, Err(cause)) = (silence > TIME_TO_REACT, watch.check()) else {
+            return;
+        };
+        if self.commits.close() {
+            self.handle.abort();
+        } else if silence > 3 * TIME_TO_CLOSE {
+            end_process(watch.rank, &cause);
+        }
+    }
+}
