@@ -79,7 +79,14 @@ impl Communicator {
             worker,
             bytes_sent: AtomicU64::new(0),
         };
-        start::try_out(&communicator, gpu)?;
+        start::try_out(&communicator, gpu).map_err(|error| match gpu.shared.loss.get() {
+            // Doing without NCCL would not bring the GPU back.
+            Some(loss) => {
+                group.abort(loss);
+                Error::Device(loss.clone())
+            }
+            None => error,
+        })?;
         communicator.bytes_sent.store(0, Ordering::Relaxed);
         Ok(communicator)
     }

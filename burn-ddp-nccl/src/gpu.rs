@@ -1,7 +1,7 @@
 //! One GPU, through the CUDA driver: its context and its memory.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cudarc::driver::result::{self as driver, DriverError};
 use cudarc::driver::sys::{self, CUcontext, CUdevice};
@@ -29,6 +29,8 @@ pub(crate) struct Shared {
     pub stream: Stream,
     pub order: LaunchOrder,
     pub trap: Trap,
+    /// Why the trap was sprung, if it was.
+    pub loss: OnceLock<String>,
     /// Last, so that it outlives what was made in it.
     context: Context,
 }
@@ -81,6 +83,7 @@ impl Shared {
             stream: Stream::new(&current)?,
             order: LaunchOrder::default(),
             trap: Trap::load(&current)?,
+            loss: OnceLock::new(),
             context,
         }))
     }

@@ -71,7 +71,7 @@ fn objection(everyone: &[Introduction], hosts: &[String]) -> Option<String> {
         })?;
         Some(format!(
             "ranks {other} and {rank} both use GPU {} of {host}, and NCCL needs a GPU for each \
-             rank. Start one rank per GPU, and pick the device by local rank",
+             rank. Start at most one rank per GPU",
             this.gpu_index
         ))
     })

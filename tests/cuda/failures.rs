@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use burn::data::dataloader::DataLoaderBuilder;
@@ -18,7 +19,7 @@ use burn_ddp::{
 use nccl_double::{Fault, inject, report};
 
 use crate::common::models::dataset;
-use crate::common::{Ending, Job, eventually, numbers, pass_barrier};
+use crate::common::{Ending, Job, eventually, numbers, pass_barrier, unanimous};
 use crate::{gpu_of, job};
 
 /// Its weight's gradient is the input, and its buffer adds the inputs up.
@@ -137,7 +138,7 @@ fn without_recovery_weights_behind_a_lost_collective_cannot_be_read() {
             std::process::exit(1);
         }
         // What a loop that saves its own checkpoint now would do.
-        let saved = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let saved = catch_unwind(AssertUnwindSafe(|| {
             trainer.model.clone().into_record().into_bytes().is_ok()
         }));
         let errors = [
@@ -251,6 +252,34 @@ fn different_calls_in_a_micro_batch_are_named_and_spare_the_gpu() {
         );
         assert_eq!(values, (vec![-27.0; 2], vec![18.0]));
     }
+}
+
+#[test]
+fn a_panic_after_backward_spares_the_gpus_that_are_behind() {
+    let results = job().run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        let Trainer {
+            ddp, model, gpu, ..
+        } = &mut trainer;
+        inject(*gpu, Fault::KernelHangs);
+        let body = |model: &Adder| {
+            let grads = GradientsParams::from_grads(model.weight.val().sum().backward(), model);
+            if group.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(300));
+                panic!("on purpose");
+            }
+            grads
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| ddp.step(model, body)));
+        assert!(!matches!(outcome, Ok(Ok(_))));
+        std::thread::sleep(Duration::from_millis(300));
+        inject(*gpu, Fault::None);
+        group.regroup().unwrap();
+        trainer.step().unwrap();
+        group.barrier().unwrap();
+        trainer.model.values()
+    });
+    assert_eq!(unanimous(results), (vec![-27.0; 2], vec![18.0]));
 }
 
 /// Sends so many elements of each bucket.

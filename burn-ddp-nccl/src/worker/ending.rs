@@ -77,7 +77,12 @@ impl Worker {
                 TIME_TO_CLOSE
             }
         };
-        let stage = match self.committed_calls_finish(grace) {
+        // A rank that aborts is still there, so what all have launched can end. The others may have
+        // committed more of it than this rank has.
+        let is_abort = matches!(error, Error::Group(burn_ddp_gloo::Error::Aborted { .. }));
+        let spares_all = is_abort && self.watch.group.min_ranks().is_none();
+        self.let_calls_finish(spares_all, grace);
+        let stage = match self.shared.commits.close() {
             true => Stage::Abandoned,
             false => Stage::Failed(self.fail_context(&error)),
         };
@@ -107,20 +112,25 @@ impl Worker {
         }
     }
 
-    /// They do if every peer has launched them, whatever has become of its host since.
-    fn committed_calls_finish(&mut self, limit: Duration) -> bool {
+    /// Waits for the committed calls, or for `all` that were enqueued. They finish if every peer has
+    /// launched them, whatever has become of its host since.
+    fn let_calls_finish(&mut self, all: bool, limit: Duration) {
         let since = Instant::now();
-        while let Some((call, Some(_))) = self.running.front()
-            && self.shared.commits.covers(call.progress.number)
-        {
+        while let Some((call, Some(_))) = self.running.front() {
+            let is_committed = self.shared.commits.covers(call.progress.number);
+            if !is_committed && (call.needs_confirmation || !all) {
+                return;
+            }
+            self.shared.beat(true);
             match self.take_finished() {
-                Ok(Some(call)) if call.needs_confirmation => call.progress.set(Stage::Abandoned),
-                Ok(Some(call)) => call.progress.set(Stage::Ended(Instant::now())),
+                Ok(Some(call)) if is_committed && !call.needs_confirmation => {
+                    call.progress.set(Stage::Ended(Instant::now()));
+                }
+                Ok(Some(call)) => call.progress.set(Stage::Abandoned),
                 Ok(None) if since.elapsed() < limit => pause(since),
-                _ => return false,
+                _ => return,
             }
         }
-        true
     }
 
     /// Keeps the work that is queued behind a committed call from running on garbage.
@@ -133,6 +143,7 @@ impl Worker {
         );
         // The program may learn of it only from a failed read, which does not know the cause.
         eprintln!("burn-ddp error: {message}");
+        let _ = self.gpu.shared.loss.set(message.clone());
         if !self.gpu.shared.trap.spring(TIME_TO_CLOSE) {
             end_process(rank, cause);
         }

@@ -1,7 +1,7 @@
 //! Calls that the caller checks, and the order of a GPU's communicators.
 
 use burn_ddp_gloo::{Group, ReduceOp};
-use burn_ddp_nccl::{Collective, Communicator, Work};
+use burn_ddp_nccl::{Collective, Communicator, Error, Work};
 use nccl_double::{Fault, claim_gpus, inject, report};
 
 use crate::ranks::{IMPATIENT, PATIENT, Rank, TRIALS, assert_mentions, on_ranks, wait_until};
@@ -60,6 +60,13 @@ fn a_committed_call_that_hangs_ends_its_context_and_not_on_garbage() {
     assert!(report(rank.index).has_failed);
     assert!(rank.gpu.download::<f32>(&bystander).is_err());
     assert!(communicator.commit().is_err());
+
+    rank.group.regroup().unwrap();
+    let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
+    assert!(
+        matches!(&error, Error::Device(it) if it.contains("is lost")),
+        "{error}"
+    );
 }
 
 #[test]

@@ -151,7 +151,14 @@ impl Ddp {
 
         let shares = shares.map(|shares| (shares, self.steps));
         let step = Step::begin(&self.group, &self.reducer, &inventory, weight, shares);
-        let mut gradients = body(&step.attach(model));
+        let outcome = catch_unwind(AssertUnwindSafe(|| body(&step.attach(model))));
+        let mut gradients = outcome.unwrap_or_else(|panic| {
+            // The other ranks are sending these, and lose their GPUs if that cannot finish.
+            if let Some(source) = source.filter(|_| step.ran_everywhere()) {
+                let _ = self.enqueue_usual_buffers(source, &inventory);
+            }
+            resume_unwind(panic)
+        });
         step.note_late(&gradients);
         if weight == 0.0 {
             self.rewrote_model = true;

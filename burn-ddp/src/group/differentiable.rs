@@ -24,12 +24,14 @@ impl ProcessGroup {
         let input = flatten(tensor);
         let label = format!("differentiable sum of shape {shape}");
 
-        let own = input.clone().without_autodiff();
+        // Held only if it must be, since a tensor that is held cannot be reduced in place.
+        let tracked = input.is_tracked().then(|| input.clone());
+        let own = input.without_autodiff();
         let own = if weight > 0.0 { own } else { own.zeros_like() };
         let sum = like(self.sum(step.as_deref(), &label, own)?, shape, &device);
-        if !input.is_tracked() {
+        let Some(input) = tracked else {
             return Ok(sum);
-        }
+        };
 
         let expected = step.as_ref().map(Step::expect_collective);
         let (number, anchor) = expected.unwrap_or_else(|| (0, input.clone()));

@@ -108,7 +108,7 @@ pub(super) fn without_nccl(choice: TransportChoice, rank: usize, why: &str) -> D
             why: format!("NCCL was asked for but cannot be used: {why}"),
         },
         _ => Decision::FallBack(format!(
-            "tensors go through host memory and TCP, which is slower than NCCL: {why}. Set \
+            "tensors go through host memory, which is slower than NCCL: {why}. Set \
              BURN_DDP_TRANSPORT=host to choose that without a warning"
         )),
     }

@@ -89,7 +89,7 @@ fn on_integers(words: &[&str], of: Type) -> Option<Compute> {
         ["add"] => op!(|a, b, _| a.wrapping_add(b)),
         ["sub"] => op!(|a, b, _| a.wrapping_sub(b)),
         ["neg"] => op!(|a, _, _| a.wrapping_neg()),
-        ["abs"] => op!(|a, _, _| int(a).abs() as u64),
+        ["abs"] => op!(|a, _, _| int(a).unsigned_abs() as u64),
         ["mul", "lo"] => op!(|a, b, _| a.wrapping_mul(b)),
         ["mad", "lo"] => op!(|a, b, c| a.wrapping_mul(b).wrapping_add(c)),
         ["mul", "wide"] => op!(|a, b, _| (int(a) * int(b)) as u64),

@@ -68,7 +68,9 @@ impl Step {
                     setting
                         .group
                         .host()
-                        .labelled("full buckets")
+                        .labelled(
+                            "backward of SyncBatchNorm or the like, which every rank must run",
+                        )
                         .all_reduce(&mut full, ReduceOp::Min)?;
                     Ok(full[0] as usize)
                 })?;
