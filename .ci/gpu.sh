@@ -37,6 +37,12 @@ toolkit() {
   echo "$folder/nvidia/cu13"
 }
 
+# run_on_toolkit: after it, the programs that cargo runs find the toolkit.
+run_on_toolkit() {
+  CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env CUDA_PATH=$(toolkit)"
+  export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER
+}
+
 # use_doubles FOLDER: after it, programs find the doubles as the CUDA driver and as NCCL, and end at
 # the first breach of a rule. The doubles must be built, and keep their files in FOLDER.
 use_doubles() {

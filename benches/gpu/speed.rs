@@ -1,4 +1,4 @@
-//! Times, as `pytorch.py` takes them: rounds of calls back to back, between waits for the GPU.
+//! Times, as `baseline.py` takes them: rounds of calls back to back, between waits for the GPU.
 
 use std::time::Instant;
 

@@ -297,8 +297,8 @@ fn sync_batch_norm_never_waits() {
         in_a_loop(Kind::SyncCnn, &group, Some(DdpConfig::new())) - plain
     });
     for extra in results {
-        // In backward, the ranks agree at each layer on the buckets that go before it.
-        assert_each_step("two layers", extra, [0, 0, 3 + 2, 0]);
+        // Each layer's two calls are compared, and the ranks agree on the buckets that go before it.
+        assert_each_step("two layers", extra, [0, 0, 3 + 2 * 3, 0]);
     }
 }
 

@@ -237,7 +237,8 @@ fn different_calls_in_a_micro_batch_are_named_and_spare_the_gpu() {
             .ddp
             .accumulate(&mut trainer.model, Batch::new((), 1.0), |_, ()| {
                 let input = Tensor::<1>::ones([1 + group.rank()], &group.device());
-                let _ = group.all_reduce_with_grad(input);
+                // The read would last until the time-out, if the hosts did not compare the calls.
+                let _ = group.all_reduce_with_grad(input).map(numbers);
                 GradientsParams::new()
             });
         group.regroup().unwrap();
