@@ -52,6 +52,14 @@ use_doubles() {
   export LD_LIBRARY_PATH=$1/doubles TMPDIR=$1 NCCL_DOUBLE_GPUS=4 NCCL_DOUBLE_STRICT=1
 }
 
+# new_cuda_project FOLDER: makes a user's project around the custom_loop example, with no lock file.
+new_cuda_project() {
+  cargo new --quiet --vcs none "$1"
+  cp "$ROOT/examples/custom_loop.rs" "$1/src/main.rs"
+  cargo add --quiet --manifest-path "$1/Cargo.toml" burn@0.22.1 --features cuda
+  cargo add --quiet --manifest-path "$1/Cargo.toml" --path "$ROOT/burn-ddp" --features cuda
+}
+
 # few_images FOLDER: fills it with the first of the example's images, for its `--data`.
 few_images() {
   mkdir -p "$1"

@@ -80,3 +80,17 @@ fn advice(reason: &str) -> &'static str {
         ""
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::advice;
+
+    #[test]
+    fn known_causes_come_with_advice() {
+        assert!(advice("Cuda failure 101 'invalid device ordinal'").contains("--gpus-per-node"));
+        assert!(
+            advice("failed to extend /dev/shm/nccl-a1 to 9637892 bytes").contains("--shm-size")
+        );
+        assert_eq!(advice("unhandled system error"), "");
+    }
+}

@@ -5,83 +5,16 @@ use std::net::TcpListener;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use burn::data::dataloader::DataLoaderBuilder;
-use burn::data::dataloader::batcher::Batcher;
-use burn::module::{Param, RunningState};
-use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn::store::ModuleRecord;
-use burn::train::{InferenceStep, Learner, SupervisedTraining, TrainOutput, TrainStep};
 use burn_ddp::{
-    Batch, CommHook, Ddp, DdpConfig, Distributed, GradBucket, GroupConfig, HookState, Placement,
-    ProcessGroup, Reduction, Result,
+    Batch, CommHook, GradBucket, GroupConfig, HookState, Placement, ProcessGroup, Reduction,
 };
 use nccl_double::{Fault, inject, report};
 
-use crate::common::models::dataset;
-use crate::common::{Ending, Job, eventually, numbers, pass_barrier, unanimous};
-use crate::{gpu_of, job};
-
-/// Its weight's gradient is the input, and its buffer adds the inputs up.
-#[derive(Module, Debug)]
-struct Adder {
-    weight: Param<Tensor<1>>,
-    total: RunningState<Tensor<1>>,
-}
-
-impl Adder {
-    fn new(device: &Device) -> Self {
-        Self {
-            weight: Param::from_tensor(Tensor::from_floats([0.0; 2], device)),
-            total: RunningState::new(Tensor::from_floats([0.0], device)),
-        }
-    }
-
-    fn gradients(&self, input: f32) -> GradientsParams {
-        self.total.update(self.total.value_sync() + input);
-        GradientsParams::from_grads((self.weight.val() * input).sum().backward(), self)
-    }
-
-    fn values(&self) -> (Vec<f64>, Vec<f64>) {
-        (numbers(self.weight.val()), numbers(self.total.value_sync()))
-    }
-}
-
-struct Trainer {
-    ddp: Ddp,
-    model: Adder,
-    optim: ModuleOptimizer,
-    /// 6 times the rank that this one started as, plus 6.
-    input: f32,
-    gpu: usize,
-}
-
-impl Trainer {
-    /// Takes two steps, after which buffers are sent ahead too.
-    fn warmed_up(group: &ProcessGroup) -> Self {
-        let model = Adder::new(&group.device().autodiff());
-        let (ddp, model) = Ddp::new(group, model, DdpConfig::new()).unwrap();
-        let mut trainer = Self {
-            ddp,
-            model,
-            optim: SgdConfig::new().init(),
-            input: 6.0 + 6.0 * group.rank() as f32,
-            gpu: gpu_of(&group.device()),
-        };
-        (0..2).for_each(|_| trainer.step().unwrap());
-        trainer.ddp.finish().unwrap();
-        pass_barrier(group);
-        trainer
-    }
-
-    fn step(&mut self) -> Result<()> {
-        let grads = self
-            .ddp
-            .step(&mut self.model, |model| model.gradients(self.input))?;
-        self.model = self.optim.step(1.0, self.model.clone(), grads);
-        Ok(())
-    }
-}
+use crate::adder::{Adder, Trainer};
+use crate::common::{Ending, eventually, numbers, unanimous};
+use crate::job;
 
 #[test]
 fn a_step_that_a_dead_rank_filled_with_garbage_is_taken_again() {
@@ -320,70 +253,4 @@ fn different_calls_in_a_step_are_named_and_the_group_can_go_on() {
         }
         assert_eq!(values, (vec![-27.0; 2], vec![18.0]));
     }
-}
-
-#[derive(Clone, Debug)]
-struct Item(usize);
-
-impl Batcher<usize, Item> for Item {
-    fn batch(&self, items: Vec<usize>, _: &Device) -> Item {
-        Item(items[0])
-    }
-}
-
-const STEPS: usize = 6;
-/// Rank 1's item in the fourth step.
-const FATAL: usize = STEPS + 3;
-
-impl TrainStep for Adder {
-    type Input = Item;
-    type Output = ();
-
-    fn step(&self, Item(item): Item) -> TrainOutput<()> {
-        if item == FATAL {
-            inject(1, Fault::KernelFails);
-        }
-        let grads = self.gradients(1.0);
-        TrainOutput { grads, item: () }
-    }
-}
-
-impl InferenceStep for Adder {
-    type Input = Item;
-    type Output = ();
-
-    fn step(&self, _: Item) {}
-}
-
-fn learn(job: &Job, group: &ProcessGroup) -> Option<String> {
-    let loader = |items| {
-        DataLoaderBuilder::new(Item(0))
-            .batch_size(1)
-            .build(dataset(0..items))
-    };
-    let model = Adder::new(&group.device().autodiff());
-    let result = SupervisedTraining::new(job.folder(), loader(2 * STEPS), loader(2))
-        .distributed(group, job.folder(), DdpConfig::new())
-        .checkpoint_every(1)
-        .launch(Learner::new(model, SgdConfig::new().init(), 1.0));
-    result.error.map(|error| error.to_string())
-}
-
-#[test]
-fn the_learner_fails_on_every_rank_and_its_last_checkpoint_is_right() {
-    let job = job();
-    for error in job.run(2, |group| learn(&job, &group)) {
-        let error = error.expect("the run reported success");
-        assert!(error.contains("failed on rank 1"), "{error}");
-    }
-    let files = fs::read_dir(job.folder().join("checkpoint")).unwrap();
-    let names = files.map(|file| file.unwrap().file_name().into_string().unwrap());
-    let last = names
-        .filter(|name| name.starts_with("model"))
-        .max()
-        .unwrap();
-    assert_eq!(last, "model-step-3.bpk");
-    let record = ModuleRecord::load(job.folder().join("checkpoint").join(last)).unwrap();
-    let saved = Adder::new(&Device::flex()).load_record(record);
-    assert_eq!(saved.values(), (vec![-3.0; 2], vec![3.0]));
 }

@@ -2,10 +2,12 @@
 
 #![cfg(target_os = "linux")]
 
+mod adder;
 #[path = "../common/mod.rs"]
 mod common;
 mod counts;
 mod failures;
+mod learner;
 mod ordering;
 mod starting;
 
