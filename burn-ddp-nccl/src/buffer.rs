@@ -113,7 +113,9 @@ impl Buffer {
     /// made. An event does that, so the host does not wait.
     ///
     /// # Safety
-    /// The stream belongs to the GPU's primary context, and outlives the buffer.
+    /// The stream belongs to the GPU's primary context, and outlives the buffer. If the buffer is
+    /// dropped after [`Work::wait_on_stream`](crate::Work::wait_on_stream), its owner frees or
+    /// reuses the memory only in that stream's order.
     #[must_use]
     pub unsafe fn on_stream(mut self, stream: *mut c_void) -> Self {
         self.stream = Some(RawStream(stream.cast()));

@@ -128,8 +128,8 @@ impl Communicator {
     /// Promises never to abort what was [enqueued](Self::enqueue) so far, so that it cannot end on
     /// garbage. It does not wait for the device.
     ///
-    /// If one of those calls then cannot finish, the GPU's context is made to fail: all that waits for the
-    /// GPU or reads from it gets an error, and this process cannot use it again.
+    /// If one of those calls then cannot finish, the GPU's context is made to fail: all that waits
+    /// for the GPU or reads from it gets an error, and this process cannot use it again.
     pub fn commit(&self) -> Result<()> {
         let Some(last) = lock(&self.issued).last_enqueued.clone() else {
             return Ok(());

@@ -9,7 +9,7 @@ use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::result::{self as driver, DriverError};
-use cudarc::driver::sys::{CUfunction, CUmodule};
+use cudarc::driver::sys::{CUfunction, CUmodule, CUresult};
 
 use crate::gpu::Current;
 use crate::stream::Stream;
@@ -57,8 +57,10 @@ impl Trap {
         // SAFETY: the kernel takes no arguments, and touches no memory. If the context has failed
         // already, so does this, and the event tells.
         let _ = unsafe { driver::launch_kernel(self.function, one, one, 0, stream.0, &mut []) };
-        let Ok(end) = stream.mark() else {
-            return true;
+        let end = match stream.mark() {
+            Ok(end) => end,
+            // A sound context can be out of memory.
+            Err(DriverError(error)) => return error != CUresult::CUDA_ERROR_OUT_OF_MEMORY,
         };
         while end.is_reached().is_ok() && since.elapsed() < limit {
             pause(since);

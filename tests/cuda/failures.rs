@@ -144,6 +144,20 @@ fn a_hang_inside_a_step_is_an_error_and_spares_the_gpu() {
 }
 
 #[test]
+fn a_kernel_that_outlasts_its_abort_makes_reads_fail_and_not_hang() {
+    let endings = job().try_run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&hasty(&group));
+        inject(trainer.gpu, Fault::AbortBlocks);
+        trainer.step().unwrap_err();
+        burn_ddp::digest(&trainer.model).is_err()
+    });
+    for Ending { result, output } in endings {
+        let is_told = output.contains("after its abort") && output.contains("is lost");
+        assert!(result == Some(true) && is_told, "{output}");
+    }
+}
+
+#[test]
 fn a_rank_that_stalls_is_named_and_does_not_go_on_alone() {
     let errors = job().run(2, |group| {
         let group = hasty(&group);

@@ -1,13 +1,20 @@
-//! The two events that order NCCL against compute, and that the double misses neither.
+//! What orders NCCL against compute: two events, of which the double misses neither, and the calls
+//! that wait for the GPU.
+
+use std::fs;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use burn::module::Param;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_ddp::{Ddp, DdpConfig};
+use burn_ddp::{CommHook, Ddp, DdpConfig, GradBucket, HookState, Reduction};
 use nccl_double::{Fault, OrderingEvent, ignore, inject, report};
 
+use crate::adder::{Adder, Trainer};
 use crate::common::{numbers, unanimous};
-use crate::{gpu_of, lenient_job};
+use crate::{gpu_of, job, lenient_job};
 
 /// Computes with an averaged gradient while NCCL has yet to run. Gives the result and the races.
 fn step_without(event: Option<OrderingEvent>) -> (Vec<f64>, Vec<String>) {
@@ -56,4 +63,106 @@ fn without_the_event_after_nccl_the_double_finds_a_race() {
         races,
         ["a launch or copy named memory that NCCL may still use"]
     );
+}
+
+/// Runs its function once a bucket has its memory, and before NCCL gets it.
+struct BeforeSending<F>(F);
+
+impl<F: FnMut() + Send + 'static> CommHook for BeforeSending<F> {
+    fn reduce(&mut self, bucket: GradBucket, _: &mut HookState) -> Reduction {
+        bucket.tensor().device().sync().unwrap();
+        self.0();
+        Reduction::Sum(bucket.into_tensor())
+    }
+}
+
+/// CubeCL takes a stream that has once waited for another to be past all that was then allocated.
+#[test]
+fn a_thread_that_has_read_during_backward_gets_a_gradient_only_after_nccl() {
+    let results = lenient_job().run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        let (to_logger, tensors) = mpsc::channel::<Tensor<1>>();
+        let (from_logger, launched) = mpsc::channel();
+        let logger = thread::spawn(move || {
+            let add = |tensor: Tensor<1>| {
+                let sum = tensor + 1.0;
+                sum.device().flush().unwrap();
+                from_logger.send(()).unwrap();
+                sum
+            };
+            tensors.iter().take(2).map(add).last().map(numbers)
+        });
+        let launched = Mutex::new(launched);
+        let log = Arc::new(move |tensor| {
+            to_logger.send(tensor).unwrap();
+            launched.lock().unwrap().recv().unwrap();
+        });
+        let (in_hook, device) = (log.clone(), group.device());
+        let log_something = move || in_hook(Tensor::from_floats([0.0], &device));
+        trainer.ddp.set_hook(BeforeSending(log_something));
+
+        inject(trainer.gpu, Fault::KernelHangs);
+        let step = |model: &Adder| model.gradients(trainer.input);
+        let grads = trainer.ddp.step(&mut trainer.model, step).unwrap();
+        log(grads.get(trainer.model.weight.id).unwrap());
+        inject(trainer.gpu, Fault::None);
+        trainer.ddp.finish().unwrap();
+        (logger.join().unwrap(), report(trainer.gpu).violations)
+    });
+    assert_eq!(unanimous(results), (Some(vec![10.0; 2]), Vec::new()));
+}
+
+#[test]
+fn a_rank_with_no_backward_still_ends_a_step_that_used_a_subgroup() {
+    let results = job().run(2, |group| {
+        let part = group.subgroup(&[0, 1]).unwrap().unwrap();
+        let mut trainer = Trainer::warmed_up(&group);
+        let mut sum = None;
+        let grads = trainer.ddp.step(&mut trainer.model, |model| {
+            let own = Tensor::<1>::from_floats([trainer.input], &group.device());
+            sum = part.all_reduce_with_grad(own).ok();
+            match group.rank() {
+                0 => model.gradients(trainer.input),
+                _ => GradientsParams::new(),
+            }
+        });
+        let gradient = grads.unwrap().get::<1>(trainer.model.weight.id);
+        trainer.ddp.finish().unwrap();
+        [sum, gradient].map(|tensor| tensor.map(numbers))
+    });
+    assert_eq!(unanimous(results), [Some(vec![18.0]), Some(vec![3.0; 2])]);
+}
+
+/// A rank may exit after either, so its peers must not need it any more.
+#[test]
+fn barrier_and_finish_wait_for_every_gpu() {
+    let job = job();
+    job.run(2, |group| {
+        let mut trainer = Trainer::warmed_up(&group);
+        for call in ["barrier", "finish"] {
+            let (gpu, released) = (trainer.gpu, job.folder().join(call));
+            let is_behind = group.rank() == 1;
+            if is_behind {
+                inject(gpu, Fault::KernelHangs);
+            }
+            trainer.step().unwrap();
+            thread::scope(|scope| {
+                if is_behind {
+                    scope.spawn(|| {
+                        thread::sleep(Duration::from_millis(300));
+                        fs::write(&released, "").unwrap();
+                        inject(gpu, Fault::None);
+                    });
+                }
+                let before = group.host().collectives();
+                match call {
+                    "barrier" => group.barrier().unwrap(),
+                    _ => trainer.ddp.finish().unwrap(),
+                }
+                assert!(released.exists(), "{call} did not wait for the GPU");
+                assert_eq!(group.host().collectives(), before + 1, "{call}");
+            });
+        }
+        group.barrier().unwrap();
+    });
 }

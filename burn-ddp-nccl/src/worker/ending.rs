@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::{Request, Worker};
+use super::{Request, Worker, last_resort};
 use crate::watch::pause;
 use crate::work::Stage;
 use crate::{Buffer, Error, lock};
@@ -141,13 +141,7 @@ impl Worker {
              that it has on GPU {gpu} is lost, and reading it fails. Resume from a checkpoint; to \
              outlive such failures, turn recovery on"
         );
-        // The program may learn of it only from a failed read, which does not know the cause.
-        eprintln!("burn-ddp error: {message}");
-        let _ = self.gpu.shared.loss.set(message.clone());
-        if !self.gpu.shared.trap.spring(TIME_TO_CLOSE) {
-            end_process(rank, cause);
-        }
-        Error::Device(message)
+        last_resort::fail_context(&self.gpu, rank, cause, message)
     }
 
     fn stream_drains(&self) -> bool {
@@ -160,11 +154,4 @@ impl Worker {
         }
         end.is_reached() == Ok(true)
     }
-}
-
-/// The last resort, when a committed call can neither finish nor be stopped. To abort it would let
-/// the program go on with garbage, and to leave it would hang.
-pub(super) fn end_process(rank: usize, cause: &Error) -> ! {
-    eprintln!("burn-ddp error: {cause}. The GPU cannot be stopped, so rank {rank} ends here");
-    std::process::abort()
 }

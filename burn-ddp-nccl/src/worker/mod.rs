@@ -1,6 +1,7 @@
 //! The thread that owns the communicator. It only polls, so it is always free to abort.
 
 mod ending;
+mod last_resort;
 mod monitor;
 
 use std::collections::VecDeque;
@@ -67,8 +68,10 @@ pub(crate) fn run(
         shared: Arc::new(Monitored {
             watch: watch.clone(),
             handle: Handle::new(&gpu.library, watch.rank, watch.world_size),
+            gpu: gpu.clone(),
             commits,
             pulse: Default::default(),
+            awaited: Default::default(),
         }),
         watch,
         gpu,
@@ -148,6 +151,7 @@ impl Worker {
     fn launch(&mut self, call: Call, written: Option<Event>) -> Result<()> {
         let (progress, stream) = (call.progress.clone(), self.gpu.shared.stream.0);
         let text = |error: DriverError| error.to_string();
+        let may_hold_compute = written.is_some() && !call.needs_confirmation;
         let ordered = written.map_or(Ok(()), |written| stream.run_after(&written));
         let started = ordered.map_err(text).and_then(|()| {
             match lock(&call.buffer).as_ref().filter(|buffer| buffer.len > 0) {
@@ -165,6 +169,9 @@ impl Worker {
         let done = done.map_err(|what| self.watch.device_error(&progress.description, &what))?;
         if let Some((_, event)) = self.running.back_mut() {
             *event = Some(done.clone());
+        }
+        if may_hold_compute {
+            *lock(&self.shared.awaited) = Some(done.clone());
         }
         progress.set(Stage::Launched(done));
         Ok(())

@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use super::ending::end_process;
+use super::last_resort::{end_process, ensure_it_stops};
 use super::{Commits, TIME_TO_CLOSE};
 use crate::handle::Handle;
-use crate::lock;
+use crate::stream::Event;
 use crate::watch::Watch;
+use crate::{Gpu, lock};
 
 const POLL: Duration = Duration::from_millis(200);
 /// How long after a failure the worker may stand still before this thread aborts in its place.
@@ -24,6 +25,10 @@ pub(super) struct Monitored {
     pub commits: Arc<Commits>,
     /// When the worker last came round, unless it has nothing to do.
     pub pulse: Mutex<Option<Instant>>,
+    /// Follows the last kernel that a compute stream may have been made to wait for.
+    pub awaited: Mutex<Option<Arc<Event>>>,
+    /// Last, so that its context outlives the rest.
+    pub gpu: Gpu,
 }
 
 impl Monitored {
@@ -53,6 +58,10 @@ impl Monitored {
             return;
         };
         if self.commits.close() {
+            // First, because the abort may block, here or in the worker.
+            if let Some(done) = lock(&self.awaited).take() {
+                ensure_it_stops(done, &self.gpu, watch, &cause);
+            }
             self.handle.abort();
         } else if silence > 3 * TIME_TO_CLOSE {
             end_process(watch.rank, &cause);

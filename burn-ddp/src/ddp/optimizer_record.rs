@@ -43,15 +43,20 @@ pub(crate) fn load_optimizer(bytes: Bytes, load: impl FnOnce(OptimizerRecord)) -
         }
         Some(tensor) => Err(Error::State(format!(
             "the optimizer's state is {:?}, which Burn would convert as it loads it: make that the \
-             `float_dtype` of `Device::flex()`, with `Device::configure` at the program's start",
-            tensor.dtype
+             `float_dtype` of `Device::{}()`, with `Device::configure` at the program's start",
+            tensor.dtype,
+            if cfg!(feature = "flex") {
+                "flex"
+            } else {
+                "default"
+            }
         ))),
     }
 }
 
 #[cfg(all(feature = "flex", unix))]
 mod flex_as_default {
-    use std::ffi::c_char;
+    use std::ffi::{CStr, c_char};
     use std::sync::atomic::{AtomicPtr, Ordering};
 
     unsafe extern "C" {
@@ -59,35 +64,39 @@ mod flex_as_default {
         static mut environ: *mut *const c_char;
     }
 
-    /// `set_var` may free the list while C code on another thread reads it. This swaps in a longer
-    /// copy, and frees neither.
-    pub(super) struct FlexAsDefault(*mut *const c_char);
+    static SETTING: &CStr = c"BURN_DEVICE=flex";
 
-    fn list() -> &'static AtomicPtr<*const c_char> {
-        // SAFETY: it is an aligned pointer that lasts for good. Others only read it: to set a
-        // variable while threads run is unsound by itself.
-        unsafe { AtomicPtr::from_ptr(&raw mut environ) }
+    /// `set_var` may free the list while C code on another thread reads it. This swaps in copies,
+    /// and frees none.
+    pub(super) struct FlexAsDefault(());
+
+    /// Takes our setting out of the list, and puts `first` in front of it.
+    fn rewrite(first: Option<*const c_char>) {
+        // SAFETY: it is an aligned pointer that lasts for good. Nobody writes it meanwhile: who
+        // calls `set_var` promises that no other thread reads this list.
+        let list = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
+        let (old, mut new) = (list.load(Ordering::SeqCst), Vec::from_iter(first));
+        if !old.is_null() {
+            // SAFETY: this stops at the null that ends the list.
+            let variables = (0..).map(|at| unsafe { *old.add(at) });
+            let variables = variables.take_while(|variable| !variable.is_null());
+            new.extend(variables.filter(|variable| *variable != SETTING.as_ptr()));
+        }
+        new.push(std::ptr::null());
+        list.store(new.leak().as_mut_ptr(), Ordering::SeqCst);
     }
 
     impl FlexAsDefault {
         pub(super) fn new() -> Self {
-            let old = list().load(Ordering::SeqCst);
             // Of two variables with one name, the first counts.
-            let mut new = vec![c"BURN_DEVICE=flex".as_ptr()];
-            // SAFETY: this stops at the null that ends the list.
-            let variables = (0..).map(|at| unsafe { *old.add(at) });
-            if !old.is_null() {
-                new.extend(variables.take_while(|variable| !variable.is_null()));
-            }
-            new.push(std::ptr::null());
-            list().store(new.leak().as_mut_ptr(), Ordering::SeqCst);
-            Self(old)
+            rewrite(Some(SETTING.as_ptr()));
+            Self(())
         }
     }
 
     impl Drop for FlexAsDefault {
         fn drop(&mut self) {
-            list().store(self.0, Ordering::SeqCst);
+            rewrite(None);
         }
     }
 }

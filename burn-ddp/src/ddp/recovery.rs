@@ -75,13 +75,14 @@ impl Ddp {
     /// Otherwise a rank could leave with a step that failed on the others, and they would take it
     /// again without it. Pass an error to `recover`, and go back into the loop.
     ///
-    /// Any loop may call it. Through NCCL it waits for the GPU, and returns a failure of the last
-    /// steps that would otherwise show only when a tensor is read.
+    /// Any loop may call it, on every rank. Through NCCL it waits for every rank's GPU, and returns
+    /// a failure of the last steps that would otherwise show only when a tensor is read.
     pub fn finish(&mut self) -> Result<()> {
         self.ensure_aligned()?;
         self.group.synchronize()?;
         let peers = self.group.host();
-        if peers.min_ranks().is_some() {
+        // A rank's own kernel can end while NCCL still sends from its process to another's.
+        if peers.min_ranks().is_some() || self.group.transport().device_queue().is_some() {
             peers.labelled("end of training").barrier()?;
         }
         Ok(())

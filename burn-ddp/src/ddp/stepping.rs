@@ -52,15 +52,8 @@ impl Ddp {
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
-        self.micro_batch(
-            MicroBatch::Last {
-                scale: 1.0,
-                heard: None,
-            },
-            model,
-            batch,
-            body,
-        )
+        let (scale, heard) = (1.0, None);
+        self.micro_batch(MicroBatch::Last { scale, heard }, model, batch, body)
     }
 
     /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are

@@ -116,8 +116,8 @@ impl ProcessGroup {
         let call = Collective::AllReduce(ReduceOp::Sum);
         let pending = match step {
             Some(step) => {
-                step.check_at_end(self);
                 if self.transport.device_queue().is_some() {
+                    step.check_at_end(self);
                     // Nobody waits for this. If a rank has skipped the call, it ends the generation,
                     // and with it a kernel that the step might wait for until the time-out.
                     drop(self.peers.labelled(label).start_barrier());

@@ -17,6 +17,9 @@ pub(super) enum Intent {
     End,
     /// The end, with gradients in hand that the other ranks' may not equal.
     EndAndRepair,
+    /// The end, once the calls on other groups are checked. That check waits for their members, so
+    /// it can begin only when none of them waits in a backward.
+    CheckOtherGroups,
 }
 
 /// An announcement is an intent, the microseconds that the rank has worked, a hash of the calls

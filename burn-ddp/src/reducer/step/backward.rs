@@ -65,13 +65,9 @@ impl Step {
             if let Some(setting) = &self.setting {
                 self.launch_full_buckets(state, gradients, |own| {
                     let mut full = [own as u64];
-                    setting
-                        .group
-                        .host()
-                        .labelled(
-                            "backward of SyncBatchNorm or the like, which every rank must run",
-                        )
-                        .all_reduce(&mut full, ReduceOp::Min)?;
+                    let label = "backward of SyncBatchNorm or the like, which every rank must run";
+                    let peers = setting.group.host().labelled(label);
+                    peers.all_reduce(&mut full, ReduceOp::Min)?;
                     Ok(full[0] as usize)
                 })?;
             }

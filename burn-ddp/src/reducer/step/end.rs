@@ -12,7 +12,7 @@ use crate::reducer::repair::repair;
 use crate::reducer::turn::{Intent, Turn};
 use crate::replica::Changes;
 use crate::support::{lock, warn};
-use crate::{Error, ReduceOp, Result};
+use crate::{Error, ProcessGroup, ReduceOp, Result};
 
 impl Step {
     /// Finds the `gradients` that grew after the exchange. It counts who holds each leaf, so it
@@ -68,18 +68,23 @@ impl Step {
         if let Some(error) = state.error.take() {
             return Err(error);
         }
-        for group in lock(&self.groups_to_check).drain(..) {
-            group.check_enqueued()?;
-        }
         match &self.setting {
             Some(setting) => self
                 .group
                 .meter()
                 .waiting(|| self.agree_on_end(setting, state, gradients, changes))?,
-            None => self.keep_late(state, gradients),
+            None => {
+                self.check_groups()?;
+                self.keep_late(state, gradients);
+            }
         }
         let late = state.late.iter().position(|late| *late);
         Ok(late.map(|index| self.inventory.entries[index].path.clone()))
+    }
+
+    fn check_groups(&self) -> Result<()> {
+        let groups = std::mem::take(&mut *lock(&self.groups_to_check));
+        groups.iter().try_for_each(ProcessGroup::check_enqueued)
     }
 
     fn keep_late(&self, state: &State, gradients: &mut GradientsParams) {
@@ -128,15 +133,23 @@ impl Step {
             let unsent =
                 !earlier.bypassed.is_empty() || earlier.caught.iter().any(|sums| !sums.is_empty());
             let intent = match followed > 0 || unsent || state.late.contains(&true) {
+                _ if !lock(&self.groups_to_check).is_empty() => Intent::CheckOtherGroups,
                 true => Intent::EndAndRepair,
                 false => Intent::End,
             };
-            let calls = setting.group.seal_enqueued()?;
+            let calls = match intent {
+                Intent::CheckOtherGroups => setting.group.enqueued(),
+                _ => setting.group.seal_enqueued()?,
+            };
             let turn = Turn::announce(peers, setting.step, intent, worked, calls.hash(), changes)?;
             let ahead: Vec<usize> = turn.ranks_with(Intent::Backward).collect();
             if ahead.is_empty() {
                 if !turn.calls_are_equal() {
                     return Err(calls.find_difference(peers).into());
+                }
+                if turn.ranks_with(Intent::CheckOtherGroups).next().is_some() {
+                    self.check_groups()?;
+                    continue;
                 }
                 setting.group.forget_enqueued();
                 break turn;

@@ -22,7 +22,7 @@ pub(in crate::transport) fn open(device: &Device) -> Option<Result<Nccl, String>
         return None;
     };
     let gpu = Library::load().and_then(|library| Gpu::open(&library, cuda.index));
-    Some(gpu.map_err(|error| error.to_string()).map(|gpu| Nccl {
+    Some(gpu.map_err(text).map(|gpu| Nccl {
         gpu,
         device: device.clone(),
         lend,
@@ -33,15 +33,20 @@ fn lend(_: &Gpu, tensor: Tensor<1>, element: ElementType, ordering: Ordering) ->
     // Allocations are padded, so only the shape tells the length.
     let [len] = tensor.dims();
     let tensor = cube::exclusive(tensor)?;
-    let (id, binding) = (StreamId::current(), tensor.handle.clone().binding());
+    let (id, handle) = (StreamId::current(), tensor.handle.clone());
     // This queues behind the launches that were asked for, so they are then all on the stream.
     let found = DeviceHandle::<Server>::new(tensor.client.service_id().device)
         .submit_blocking(move |server| {
-            let pinned = server
-                .get_resource(binding, id)
-                .map_err(|it| it.to_string())?;
-            let stream = server.write_streams().try_stream_mut(&id);
-            Ok((pinned, stream.ok_or("it has no stream")?.sys as usize))
+            let memory = handle.memory.clone();
+            let pinned = server.get_resource(handle.binding(), id).map_err(text)?;
+            let streams = server.write_streams().resolve(id, std::iter::empty());
+            let mut streams = streams.map_err(text)?;
+            let (stream, failures) = streams.current_and_failures();
+            // Another thread's stream waits for this one only for memory that was allocated since
+            // it last did. Dated to the far future, the memory is never read ahead of NCCL.
+            let pool = &mut stream.memory_management_gpu;
+            (pool.bind(memory.clone(), memory, u64::MAX, failures)).map_err(text)?;
+            Ok((pinned, stream.sys as usize))
         })
         .unwrap_or_else(|error| Err(format!("{error:?}")));
     let (pinned, stream) =
@@ -55,11 +60,15 @@ fn lend(_: &Gpu, tensor: Tensor<1>, element: ElementType, ordering: Ordering) ->
         Ordering::ByEvent => unsafe { buffer.on_stream(stream as *mut _) },
         Ordering::ByWaiting => {
             let written = tensor.client.sync_buffers([&tensor.handle]);
-            buffer.after(move || block_on(written).map_err(|error| error.to_string()))
+            buffer.after(move || block_on(written).map_err(text))
         }
     };
     Ok(Loan {
         buffer,
         reclaim: Box::new(move |_| Ok(cube::register(tensor))),
     })
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
 }
