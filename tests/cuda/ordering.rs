@@ -4,7 +4,7 @@
 use std::fs;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use burn::module::Param;
 use burn::optim::GradientsParams;
@@ -164,5 +164,34 @@ fn barrier_and_finish_wait_for_every_gpu() {
             });
         }
         group.barrier().unwrap();
+    });
+}
+
+#[test]
+fn finish_waits_for_a_subgroups_collective_that_follows_the_last_bucket() {
+    job().run(2, |group| {
+        let (device, gpu) = (group.device(), gpu_of(&group.device()));
+        let part = group.subgroup(&[0, 1]).unwrap().unwrap();
+        let weight = Param::from_tensor(Tensor::<1>::ones([2], &device.clone().autodiff()));
+        let (mut ddp, mut weight) = Ddp::new(&group, weight, DdpConfig::new()).unwrap();
+        let body = |weight: &Param<Tensor<1>>| {
+            let grads = GradientsParams::from_grads(weight.val().sum().backward(), weight);
+            let one = Tensor::<1>::ones([1], &device);
+            device.sync().unwrap();
+            group.host().barrier().unwrap();
+            inject(gpu, Fault::KernelHangs);
+            drop(part.all_reduce_with_grad(one).unwrap());
+            grads
+        };
+        ddp.step(&mut weight, body).unwrap();
+        let release = thread::spawn(move || {
+            thread::sleep(Duration::from_millis(300));
+            let released = Instant::now();
+            inject(gpu, Fault::None);
+            released
+        });
+        ddp.finish().unwrap();
+        let finished = Instant::now();
+        assert!(finished >= release.join().unwrap());
     });
 }

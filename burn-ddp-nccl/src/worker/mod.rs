@@ -171,7 +171,7 @@ impl Worker {
             *event = Some(done.clone());
         }
         if may_hold_compute {
-            *lock(&self.shared.awaited) = Some(done.clone());
+            self.shared.note_awaited(&done);
         }
         progress.set(Stage::Launched(done));
         Ok(())
@@ -188,6 +188,7 @@ impl Worker {
         self.shared.handle.is_settled().map_err(failed)?;
         if is_reached {
             self.shared.commits.settle_up_to(call.progress.number);
+            self.shared.note_reached(done);
         }
         let finished = self.running.pop_front_if(|_| is_reached);
         Ok(finished.map(|(call, _)| call))

@@ -25,7 +25,7 @@ pub(super) struct Monitored {
     pub commits: Arc<Commits>,
     /// When the worker last came round, unless it has nothing to do.
     pub pulse: Mutex<Option<Instant>>,
-    /// Follows the last kernel that a compute stream may have been made to wait for.
+    /// Follows the last kernel that a compute stream may have been made to wait for, until it ends.
     pub awaited: Mutex<Option<Arc<Event>>>,
     /// Last, so that its context outlives the rest.
     pub gpu: Gpu,
@@ -34,6 +34,15 @@ pub(super) struct Monitored {
 impl Monitored {
     pub fn beat(&self, is_busy: bool) {
         *lock(&self.pulse) = is_busy.then(Instant::now);
+    }
+
+    pub fn note_awaited(&self, done: &Arc<Event>) {
+        // Dropped outside the lock, since destroying an event can block in the driver.
+        let _earlier = lock(&self.awaited).replace(done.clone());
+    }
+
+    pub fn note_reached(&self, done: &Arc<Event>) {
+        lock(&self.awaited).take_if(|awaited| Arc::ptr_eq(awaited, done));
     }
 
     /// Starts a thread that ends soon after the worker has dropped this.
@@ -59,7 +68,8 @@ impl Monitored {
         };
         if self.commits.close() {
             // First, because the abort may block, here or in the worker.
-            if let Some(done) = lock(&self.awaited).take() {
+            let awaited = lock(&self.awaited).take();
+            if let Some(done) = awaited {
                 ensure_it_stops(done, &self.gpu, watch, &cause);
             }
             self.handle.abort();

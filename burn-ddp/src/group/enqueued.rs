@@ -5,6 +5,8 @@
 //! then all exchange a hash of them. A rank seals by waiting for its GPU, if the group recovers
 //! from failures, and otherwise by promising not to abort those calls.
 
+use std::sync::Arc;
+
 use burn::prelude::*;
 
 use super::ProcessGroup;
@@ -83,10 +85,23 @@ impl ProcessGroup {
         Ok(())
     }
 
+    /// Makes [`synchronize`](Self::synchronize) cover `other`, which one of our steps has used.
+    pub(crate) fn synchronize_with(&self, other: &Self) {
+        let Some(queue) = other.transport.device_queue().as_ref().map(Arc::downgrade) else {
+            return;
+        };
+        let mut queues = lock(&self.shared.other_queues);
+        queues.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&queue));
+        queues.push((self.peers.generation(), queue));
+    }
+
     /// Waits until this rank's GPU has run the collectives of the steps so far.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        let queue = self.transport.device_queue();
-        queue.map_or(Ok(()), |queue| queue.synchronize())
+        let others = lock(&self.shared.other_queues).clone().into_iter();
+        let others = others.filter(|(generation, _)| *generation == self.peers.generation());
+        let others = others.filter_map(|(_, queue)| queue.upgrade());
+        let mut queues = self.transport.device_queue().into_iter().chain(others);
+        queues.try_for_each(|queue| queue.synchronize())
     }
 
     /// A failure ends the generation, and with it the calls that were never checked.

@@ -23,6 +23,7 @@ pub(crate) use messages::{decode, encode, gather};
 use crate::reducer::Step;
 use crate::statistics::{Meter, Timeline};
 use crate::support::{lock, warn};
+use crate::transport::DeviceQueue;
 use crate::{Error, HostGroup, Result, Transport, transport};
 
 /// The ranks of a job. Clones are handles on the same group.
@@ -50,6 +51,8 @@ struct Shared {
     loaders: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
     /// With the generation that they belong to.
     enqueued: Mutex<(u64, Enqueued)>,
+    /// The queues of other groups that this one's steps have used, each with our generation then.
+    other_queues: Mutex<Vec<(u64, Weak<dyn DeviceQueue>)>>,
     detach_warning: Once,
     joining: AtomicBool,
     meter: Meter,
@@ -85,6 +88,7 @@ impl ProcessGroup {
             step: Mutex::default(),
             loaders: Mutex::default(),
             enqueued: Mutex::default(),
+            other_queues: Mutex::default(),
             detach_warning: Once::new(),
             joining: AtomicBool::new(is_whole_job && peers.joined_late()),
             meter: Meter::default(),

@@ -144,6 +144,7 @@ impl Step {
         let is_checked_anyway = self.setting.is_some() && group.is_same(&self.group);
         if !is_checked_anyway && !groups.iter().any(|other| other.is_same(group)) {
             groups.push(group.clone());
+            self.group.synchronize_with(group);
         }
     }
 
