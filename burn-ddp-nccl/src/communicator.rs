@@ -94,7 +94,8 @@ impl Communicator {
     /// Replaces each element by its reduction across ranks.
     ///
     /// NCCL's [`ReduceOp::Mean`] first multiplies by 1/n rounded to the element type. That cannot
-    /// overflow, but it biases `bf16` by up to 0.4% unless n is a power of two.
+    /// overflow, but it biases `bf16` by up to 0.4% unless n is a power of two. Its
+    /// [`ReduceOp::Min`] and [`ReduceOp::Max`] skip a NaN, as C's `fmin` and `fmax` do.
     pub fn all_reduce(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
         self.issue(label, Collective::AllReduce(op), buffer, Checks::Ours)
     }

@@ -37,6 +37,7 @@ pub fn run(group: &ProcessGroup) {
             for share in [0, 1, 259] {
                 suite.collectives(dtype, epsilon, share);
             }
+            suite.a_nan_on_any_rank_survives(dtype);
         }
     }
     suite.all_ranks_get_the_same_bits();
@@ -148,6 +149,25 @@ impl<'a> Suite<'a> {
         let pending = transport.all_gather("conformance", input(share));
         let right = (0..len).map(|at| value(at / share, at % share)).collect();
         expect("all_gather".into(), pending, right, 0.0);
+    }
+
+    fn a_nan_on_any_rank_survives(&self, dtype: DType) {
+        // Each share has a place for each rank's NaN, and a last one for none.
+        let share = self.ranks + 1;
+        let input = self.tensor(dtype, share * self.ranks, |at| {
+            match at % share == self.rank {
+                true => f64::NAN,
+                false => 1.0,
+            }
+        });
+        let right = Vec::from_iter((0..share).map(|at| at < self.ranks));
+        let nans = |pending| Vec::from_iter(result(pending).into_iter().map(f64::is_nan));
+        for op in OPS {
+            let all = nans(self.transport.all_reduce("NaN", input.clone(), op));
+            assert_eq!(all, right.repeat(self.ranks), "{op:?} of {dtype:?}");
+            let own = nans(self.transport.reduce_scatter("NaN", input.clone(), op));
+            assert_eq!(own, right, "scattered {op:?} of {dtype:?}");
+        }
     }
 
     fn all_ranks_get_the_same_bits(&self) {

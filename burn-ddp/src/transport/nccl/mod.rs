@@ -105,8 +105,9 @@ impl Connection {
         issue: impl FnOnce(Buffer) -> Work,
     ) -> Box<dyn Pending> {
         let (home, [len]) = (tensor.device(), tensor.dims());
-        let Some(element) = element_type(tensor.dtype()).filter(|_| len > 0) else {
-            // There is no memory to point at, or no such type in NCCL. Calls are still compared.
+        let element = element_type(tensor.dtype());
+        let Some(element) = element.filter(|_| len > 0 && !would_drop_nan(call)) else {
+            // NCCL has no memory to point at, no such type, or the wrong result.
             return call.start(&self.host, label, tensor);
         };
         let (rank, ranks) = (self.peers.rank(), self.peers.world_size());
@@ -240,6 +241,14 @@ impl Pending for Refused {
     fn wait(self: Box<Self>) -> Result<Tensor<1>> {
         Err(self.0)
     }
+}
+
+/// NCCL's minimum and maximum skip a NaN, which [`ReduceOp`] promises to keep.
+fn would_drop_nan(call: Collective) -> bool {
+    let (Collective::AllReduce(op) | Collective::ReduceScatter(op)) = call else {
+        return false;
+    };
+    matches!(op, ReduceOp::Min | ReduceOp::Max)
 }
 
 fn element_type(dtype: DType) -> Option<ElementType> {
