@@ -4,9 +4,10 @@ use burn::module::Param;
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_ddp::{Placement, ProcessGroup, ReduceOp, TrainingState, TransportChoice};
+use burn_ddp::{Ddp, DdpConfig, Placement, ProcessGroup, ReduceOp, TrainingState, TransportChoice};
 use nccl_double::report;
 
+use crate::adder::Adder;
 use crate::common::{numbers, unanimous};
 use crate::job;
 
@@ -22,6 +23,19 @@ fn falling_back_to_the_cpu_is_said() {
     assert_eq!(ending.result, Some(true), "{}", ending.output);
     let warning = "rank 0 trains on the CPU, because it finds no GPU for cuda";
     assert!(ending.output.contains(warning), "{}", ending.output);
+}
+
+#[test]
+fn a_model_that_is_not_on_its_ranks_gpu_is_said() {
+    let endings = job().try_run(2, |group| {
+        let model = Adder::new(&Device::cuda(0).autodiff());
+        Ddp::new(&group, model, DdpConfig::new()).is_ok()
+    });
+    for (rank, ending) in endings.into_iter().enumerate() {
+        assert_eq!(ending.result, Some(true), "{}", ending.output);
+        let warns = ending.output.contains("make it on `group.device()`");
+        assert_eq!(warns, rank == 1, "{}", ending.output);
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ use crate::group::arithmetic;
 use crate::reducer::Reducer;
 use crate::replica::{self, Inventory, Versions};
 use crate::signals::SignalWatch;
-use crate::support::{lock, mix, short_hash};
+use crate::support::{lock, mix, short_hash, warn};
 use crate::transport::host::read;
 use crate::{
     CommHook, Compression, DdpConfig, Error, HookState, ProcessGroup, Result, StepStatistics,
@@ -98,6 +98,15 @@ impl Ddp {
         // This comes first, because lazy parameters draw their values when they are first read.
         let inventory = Inventory::of(model)?;
         let device = inventory.device.clone().unwrap_or_else(|| group.device());
+        if device != group.device() {
+            // It trains, but Burn's default device is GPU 0 for all of a host's ranks.
+            warn(&format!(
+                "rank {}'s model is on {:?}, but its device is {:?}: make it on `group.device()`",
+                group.rank(),
+                device.clone().inner(),
+                group.device()
+            ));
+        }
         let mut ddp = Self {
             group: group.clone(),
             reducer: Arc::new(Mutex::new(Reducer::new(
