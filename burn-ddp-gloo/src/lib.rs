@@ -23,8 +23,10 @@ compile_error!("elements travel in little-endian order, and are not converted");
 
 mod algorithm;
 mod call;
+mod collective;
 mod config;
 mod control;
+mod deadline;
 mod element;
 mod environment;
 mod error;
@@ -38,9 +40,17 @@ mod rendezvous;
 mod seeds;
 mod system;
 
+pub use collective::Collective;
 pub use config::{GroupConfig, LinkKind};
 pub use element::Element;
 pub use environment::is_rank;
 pub use error::{Error, Result};
 pub use group::{Group, Work};
 pub use reduce::ReduceOp;
+
+/// What the other burn-ddp crates share with this one. It is not part of the API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::deadline::DeadlineThread;
+    pub use crate::system::{lock, panic_text};
+}

@@ -1,6 +1,7 @@
 //! Small services of the operating system.
 
 use std::{
+    any::Any,
     io::{self, Write},
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
     thread::JoinHandle,
@@ -11,9 +12,15 @@ use tracing::subscriber::NoSubscriber;
 
 use crate::{Error, Result, call::hash64};
 
-/// Locks a mutex even if a thread panicked with it: no state here is left half-changed by a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks a mutex even if a thread panicked with it, so that one panic does not cause more.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The message that a caught panic was raised with.
+pub fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    (text.or(panic.downcast_ref::<&str>().copied())).unwrap_or("no message")
 }
 
 /// Sleeps until `ready` holds or `timeout` has passed.

@@ -1,19 +1,19 @@
 //! The collectives, as a caller sees them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use burn_ddp_gloo::internal::DeadlineThread;
 use burn_ddp_gloo::{Group, ReduceOp};
 
-use crate::buffer::WaitUntilWritten;
 use crate::stream::Event;
 use crate::watch::{Watch, pause};
-use crate::work::{Progress, Stage, WAITER_POLL, Waiter};
+use crate::work::{Progress, Stage, Waiter};
 use crate::worker::{self, Call, Commits, Request, TIME_TO_CLOSE};
-use crate::{Buffer, Collective, Error, Gpu, Result, Work, lock, rendezvous, start};
+use crate::{Buffer, Collective, Error, Gpu, Result, Work, call, lock, rendezvous, start};
 
 /// NCCL collectives among the ranks of one generation of a [`Group`].
 ///
@@ -32,6 +32,7 @@ pub struct Communicator {
     commits: Arc<Commits>,
     worker: JoinHandle<()>,
     bytes_sent: AtomicU64,
+    deadline_thread: DeadlineThread,
 }
 
 #[derive(Debug)]
@@ -78,6 +79,7 @@ impl Communicator {
             commits,
             worker,
             bytes_sent: AtomicU64::new(0),
+            deadline_thread: DeadlineThread::default(),
         };
         start::try_out(&communicator, gpu).map_err(|error| match gpu.shared.loss.get() {
             // Doing without NCCL would not bring the GPU back.
@@ -178,7 +180,7 @@ impl Communicator {
         let agreement =
             (is_sound && by == Checks::Ours).then(|| self.agree(&description, &mut buffer));
         if is_sound {
-            let bytes = collective.bytes_sent(buffer.bytes(), self.watch.world_size);
+            let bytes = call::bytes_sent(collective, buffer.bytes(), self.watch.world_size);
             self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
         }
         issued.count += 1;
@@ -228,31 +230,16 @@ impl Communicator {
     fn agree(&self, description: &str, buffer: &mut Buffer) -> burn_ddp_gloo::Work<()> {
         let wait_until_written = buffer.wait_until_written.take();
         let failed = format!("the data for {description} could not be computed");
+        let thread = self.deadline_thread.clone();
         self.watch.group.labelled(description).submit(move |group| {
-            if let Some(Err(reason)) = wait_until_written.map(|wait| bounded(wait, group)) {
+            if let Some(wait) = wait_until_written
+                && let Err(reason) = thread.run(group, wait)?.flatten()
+            {
                 group.abort(&format!("{failed}: {reason}"));
             }
             group.barrier()
         })
     }
-}
-
-/// A wait for the device cannot be interrupted, so it gets a thread that can be left behind.
-fn bounded(wait: WaitUntilWritten, group: &Group) -> Result<(), String> {
-    let (sender, outcome) = mpsc::channel();
-    let waiter = thread::Builder::new().spawn(move || drop(sender.send(wait())));
-    waiter.map_err(|error| error.to_string())?;
-    let (since, limit) = (Instant::now(), group.collective_timeout());
-    while group.check().is_ok() && since.elapsed() < limit {
-        match outcome.recv_timeout(WAITER_POLL) {
-            Err(RecvTimeoutError::Timeout) => {}
-            ended => return ended.map_err(|_| "the wait for the device panicked")?,
-        }
-    }
-    Err(format!(
-        "the device is still busy after {:.1?}",
-        since.elapsed()
-    ))
 }
 
 impl Drop for Communicator {

@@ -6,8 +6,9 @@ use std::sync::{Mutex, MutexGuard};
 
 use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
 
+use crate::Collective;
 use crate::abi::{Config, Status};
-use crate::call::{Collective, nccl_op};
+use crate::call::nccl_op;
 use crate::stream::RawStream;
 use crate::{Buffer, Library, lock};
 
@@ -81,6 +82,7 @@ impl Handle {
                 Collective::ReduceScatter(op) => {
                     (nccl.ncclReduceScatter)(all, own, share, element, reduction(op)?, raw, stream)
                 }
+                _ => return Err("NCCL has no such collective".into()),
             }
         };
         self.accept(status)

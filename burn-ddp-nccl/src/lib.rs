@@ -39,17 +39,12 @@ mod watch;
 mod work;
 mod worker;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use burn_ddp_gloo::internal::lock;
 
 pub use buffer::{Buffer, Element, ElementType};
-pub use call::Collective;
+pub use burn_ddp_gloo::{Collective, Error as GroupError, Group, ReduceOp};
 pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use gpu::Gpu;
 pub use library::Library;
 pub use work::Work;
-
-/// Locks through poison: no panic leaves these values half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -10,7 +10,7 @@ use crate::worker::Commits;
 use crate::{Buffer, Error, Gpu, Result, lock};
 
 /// How often a waiter looks at the host group itself, in case NCCL holds the worker.
-pub(crate) const WAITER_POLL: Duration = Duration::from_millis(50);
+const WAITER_POLL: Duration = Duration::from_millis(50);
 /// For so long a waiter does not sleep, as the driver's own waits do not.
 const TIME_TO_SPIN: Duration = Duration::from_millis(250);
 

@@ -48,13 +48,13 @@ impl Tuning {
 }
 
 /// One rank's part in one collective.
-pub(crate) struct Collective<'a> {
+pub(crate) struct Executor<'a> {
     pub wire: Wire<'a>,
     pub topology: &'a Topology,
     pub tuning: Tuning,
 }
 
-impl Collective<'_> {
+impl Executor<'_> {
     pub fn barrier(&mut self) -> Result<(), Stop> {
         self.sweep(&mut [], Reducer::OVERLAY)
     }

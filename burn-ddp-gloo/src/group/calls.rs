@@ -5,7 +5,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::{Group, Work};
 use crate::{
     Element, Error, ReduceOp, Result,
-    algorithm::Collective,
+    algorithm::Executor,
     call::{Kind, Signature},
     element::DataType,
 };
@@ -70,7 +70,7 @@ impl Group {
                      multiple of {size}"
                 )));
             }
-            let reduce = |c: &mut Collective| c.reduce_scatter(cast_slice_mut(data), T::TYPE, op);
+            let reduce = |c: &mut Executor| c.reduce_scatter(cast_slice_mut(data), T::TYPE, op);
             lane.run_collective(signature, caller, reduce)?;
             Ok(data[rank * (length / size)..][..length / size].to_vec())
         })

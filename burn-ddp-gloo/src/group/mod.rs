@@ -20,7 +20,7 @@ use crate::{
     control::{Failure, Fate, Node},
     lane::{Caller, Lane, Roster},
     rendezvous::Seat,
-    system::lock,
+    system::{lock, panic_text},
 };
 use queue::Queue;
 
@@ -209,12 +209,7 @@ impl Group {
 
     fn run_job<R>(self, job: impl FnOnce(&Group) -> Result<R>) -> Result<R> {
         catch_unwind(AssertUnwindSafe(|| job(&self))).unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied());
-            let reason = format!(
-                "a background call panicked: {}",
-                text.unwrap_or("no message")
-            );
+            let reason = format!("a background call panicked: {}", panic_text(&*panic));
             self.abort(&reason);
             let roster = self.core.roster();
             Err(Error::Aborted {

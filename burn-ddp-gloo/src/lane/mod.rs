@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::Ordering};
 
 use crate::{
     Error, LinkKind, Result,
-    algorithm::{Collective, Stop, Topology, Tuning, Wire},
+    algorithm::{Executor, Stop, Topology, Tuning, Wire},
     call::{Call, Header, Kind, Label, Signature, shorten},
     control::{Failure, MAX_TEXT, Member, Node, Survey, View},
     element::DataType,
@@ -123,7 +123,7 @@ impl Lane {
         &mut self,
         signature: Signature,
         caller: Caller,
-        algorithm: impl FnOnce(&mut Collective) -> Result<(), Stop>,
+        algorithm: impl FnOnce(&mut Executor) -> Result<(), Stop>,
     ) -> Result<()> {
         self.waiter.node.collectives.fetch_add(1, Ordering::Relaxed);
         self.run(signature, caller, |lane, call| {
@@ -165,8 +165,8 @@ impl Lane {
         total.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    fn collective(&mut self, header: Header) -> Collective<'_> {
-        Collective {
+    fn collective(&mut self, header: Header) -> Executor<'_> {
+        Executor {
             wire: Wire {
                 links: &mut self.links,
                 wait: &mut self.waiter,

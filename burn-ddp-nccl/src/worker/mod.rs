@@ -13,6 +13,7 @@ use burn_ddp_gloo::Group;
 use cudarc::driver::DriverError;
 use cudarc::nccl::sys::ncclUniqueId;
 
+use crate::call::problem;
 use crate::handle::Handle;
 use crate::launch_order::Ticket;
 use crate::stream::Event;
@@ -138,7 +139,7 @@ impl Worker {
             }
             // Only now, when the calls are known to be equal, will every rank refuse alike.
             let len = lock(&call.buffer).as_ref().map_or(0, |buffer| buffer.len);
-            if let Some(problem) = call.collective.problem(len, self.watch.world_size) {
+            if let Some(problem) = problem(call.collective, len, self.watch.world_size) {
                 let problem = format!("{}: {problem}", call.progress.description);
                 (call.progress).set(Stage::Failed(Error::InvalidArgument(problem)));
             } else {

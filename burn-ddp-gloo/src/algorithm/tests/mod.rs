@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 use fastrand::Rng;
 use half::f16;
 
-use super::{Collective, Stop, Topology, Tuning, Wire};
+use super::{Executor, Stop, Topology, Tuning, Wire};
 use crate::{
     ReduceOp::{Mean, Sum},
     element::DataType,
@@ -65,7 +65,7 @@ impl Call {
         Self { op, length }
     }
 
-    fn make(self, mut collective: Collective) -> Result<Vec<f32>, Stop> {
+    fn make(self, mut collective: Executor) -> Result<Vec<f32>, Stop> {
         let Topology { rank, size, .. } = *collective.topology;
         let mut data: Vec<i32> = (0..self.length).map(|i| value(rank, i)).collect();
         let own = rank * self.length / size..(rank + 1) * self.length / size;
@@ -128,7 +128,7 @@ fn run(network: &mut Network, calls: impl Fn(usize) -> Vec<Call>) -> Vec<Ending>
                 sent: 0,
             };
             let tuning = TUNING;
-            let result = call.make(Collective {
+            let result = call.make(Executor {
                 wire,
                 topology,
                 tuning,
