@@ -118,6 +118,11 @@ impl Communicator {
         self.issue(label, Collective::ReduceScatter(op), buffer, Checks::Ours)
     }
 
+    /// Starts any of the collectives above.
+    pub fn start(&self, label: &str, collective: Collective, buffer: Buffer) -> Work {
+        self.issue(label, collective, buffer, Checks::Ours)
+    }
+
     /// Starts a collective with no word between the hosts, for a caller that checks many at once.
     ///
     /// Calls that differ between ranks hang until the time-out, or give garbage. So does a kernel

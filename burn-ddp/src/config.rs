@@ -83,6 +83,13 @@ impl DdpConfig {
         self.stop_on_signal = enabled;
         self
     }
+
+    /// Whether the step that follows `steps` others begins by checking the replicas.
+    pub(crate) fn is_check_due(&self, steps: u64) -> bool {
+        self.check_every > 0
+            && steps.is_multiple_of(self.check_every)
+            && (steps > 0 || !self.broadcast_at_start)
+    }
 }
 
 /// The built-in communication hooks.

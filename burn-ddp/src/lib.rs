@@ -30,40 +30,54 @@
 #[cfg(test)]
 extern crate self as burn_ddp;
 
-mod config;
-#[cfg(feature = "cubecl")]
-mod cube;
-mod data;
-mod ddp;
-mod decorator;
+// From the bottom layer up: a module uses only those before it, which `tests/layers.rs` checks.
 mod error;
-mod group;
-mod hooks;
+
+mod config;
+mod support;
+
+mod tensor;
+
+mod comm;
+mod tape;
+
+mod data;
+mod params;
+mod telemetry;
+
+mod step;
+
+mod checkpoint;
+mod nn;
+mod strategy;
+
+mod elastic;
+
+mod ddp;
+
 #[cfg(feature = "train")]
 mod learner;
-mod packing;
-mod reducer;
-mod replica;
-mod signals;
-mod statistics;
-mod support;
-mod sync_batch_norm;
-mod transport;
 
-pub use burn_ddp_gloo::{Error as GroupError, Group as HostGroup, GroupConfig, LinkKind, ReduceOp};
+pub use burn_ddp_gloo::{
+    Collective, Element, Error as GroupError, Group as HostGroup, GroupConfig, LinkKind, ReduceOp,
+    Work,
+};
 pub use burn_ddp_run::{Error as LaunchError, Launch, is_rank};
 
+pub use checkpoint::TrainingState;
+#[doc(hidden)]
+pub use comm::DeviceQueue;
+pub use comm::{DeviceChoice, Pending, Placement, ProcessGroup, Transport, TransportChoice};
 pub use config::{Compression, DdpConfig};
 #[cfg(feature = "train")]
 pub use data::SampledLoader;
 pub use data::{Batch, Position, Sampler};
-pub use ddp::{Ddp, TrainingState};
+pub use ddp::Ddp;
 pub use error::{Error, Result};
-pub use group::{DeviceChoice, Placement, ProcessGroup};
-pub use hooks::{BucketParam, CommHook, GradBucket, HookState, Reduction};
 #[cfg(feature = "train")]
 pub use learner::{Distributed, DistributedTraining, Sharding};
-pub use replica::digest;
-pub use statistics::StepStatistics;
-pub use sync_batch_norm::SyncBatchNorm;
-pub use transport::{Pending, Transport, TransportChoice};
+pub use nn::SyncBatchNorm;
+pub use params::digest;
+pub use step::{BucketParam, GradBucket, HookState};
+pub use strategy::{CommHook, Reduction};
+pub use telemetry::StepStatistics;

@@ -1,12 +1,10 @@
 //! Small helpers with no better home.
 
-use std::any::Any;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::str::FromStr;
 
-/// Locks through poison: a user's panic in mid-backward must not make the next step panic too.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub(crate) use burn_ddp_gloo::internal::{lock, panic_text};
+
+use crate::{Error, Result};
 
 /// Warns through `tracing`, or on standard error when nobody listens there.
 pub(crate) fn warn(message: &str) {
@@ -17,9 +15,13 @@ pub(crate) fn warn(message: &str) {
     }
 }
 
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    (text.or(panic.downcast_ref::<&str>().copied())).unwrap_or("no message")
+/// Parses an environment variable. One that is not set counts as empty.
+pub(crate) fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let value = value.to_string_lossy();
+    // A value picks up spaces, quotes or a carriage return from an environment file.
+    let parsed = value.trim().trim_matches(['"', '\'']).parse();
+    parsed.map_err(|error| Error::Usage(format!("{name}: {error}")))
 }
 
 /// Scrambles `values` into one number. Stored positions and seeds rely on this never changing.

@@ -10,8 +10,8 @@ use crate::{ProcessGroup, ReduceOp, Result};
 pub struct Batch<T> {
     item: Option<T>,
     weight: f64,
-    /// The number of ranks that a sampler dealt this among, and a hash of that sampler.
-    pub(crate) dealer: Option<(usize, u64)>,
+    /// If a sampler made it: the world size that it was made for, and a hash of that sampler.
+    pub(super) sampler: Option<(usize, u64)>,
 }
 
 impl<T> Batch<T> {
@@ -20,7 +20,7 @@ impl<T> Batch<T> {
         Self {
             item: Some(item),
             weight,
-            dealer: None,
+            sampler: None,
         }
     }
 
@@ -30,13 +30,19 @@ impl<T> Batch<T> {
         Self {
             item: None,
             weight: 0.0,
-            dealer: None,
+            sampler: None,
         }
     }
 
     /// The weight.
     pub fn weight(&self) -> f64 {
         self.weight
+    }
+
+    /// A hash of the sampler that made this batch for a group of `world_size`, if one did.
+    pub(crate) fn sampler_hash(&self, world_size: usize) -> Option<u64> {
+        let (made_for, hash) = self.sampler?;
+        (made_for == world_size).then_some(hash)
     }
 
     /// The data, unless the batch is [`empty`](Self::empty).
@@ -49,7 +55,7 @@ impl<T> Batch<T> {
         Batch {
             item: self.item.map(convert),
             weight: self.weight,
-            dealer: self.dealer,
+            sampler: self.sampler,
         }
     }
 
@@ -88,7 +94,7 @@ impl ProcessGroup {
             Some(Ok(batch.unwrap_or_else(|| Batch {
                 item: spare.clone(),
                 weight: 0.0,
-                dealer: None,
+                sampler: None,
             })))
         })
     }

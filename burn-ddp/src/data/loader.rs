@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::{fmt, io, thread};
 
 use burn::data::dataloader::batcher::Batcher;
@@ -10,11 +10,16 @@ use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::prelude::*;
 
+use crate::comm::PerGroup;
+use crate::support::lock;
 use crate::{Batch, Position, ProcessGroup, Sampler};
 
 type Load<O> = dyn Fn(Vec<usize>, &Device) -> Result<O, DatasetError> + Send + Sync;
 /// A batch, and its number of items.
 type Loaded<O> = Result<(O, usize), DatasetError>;
+
+/// Burn's loader trait has no downcast, so the Learner recognizes our loaders by this list.
+static BUILT: PerGroup<Mutex<Vec<Weak<dyn Any + Send + Sync>>>> = PerGroup::new();
 
 /// Builds a training loader for the Learner that reshuffles across ranks, uses every item exactly
 /// once in an epoch, and resumes or reshards from any step. Give it the whole data set.
@@ -61,7 +66,8 @@ impl<O: Send + 'static> SampledLoader<O> {
             share: None,
             next_epoch: Arc::default(),
         });
-        let mut known = group.loaders();
+        let built = BUILT.get_or(group, Mutex::default);
+        let mut known = lock(&built);
         known.retain(|other| other.strong_count() > 0);
         known.push(Arc::downgrade(
             &(loader.clone() as Arc<dyn Any + Send + Sync>),
@@ -87,6 +93,7 @@ impl<O> fmt::Debug for SampledLoader<O> {
     }
 }
 
+/// The loader that a [`SampledLoader`] builds.
 pub(crate) struct Sampled<O> {
     settings: SampledLoader<O>,
     device: Device,
@@ -101,7 +108,8 @@ impl<O: Send + 'static> Sampled<O> {
         group: &ProcessGroup,
         loader: &Arc<dyn DataLoader<O>>,
     ) -> Option<Arc<Self>> {
-        let known = group.loaders();
+        let built = BUILT.get_or(group, Mutex::default);
+        let known = lock(&built);
         let same = known
             .iter()
             .find(|other| std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(loader)))?;

@@ -107,7 +107,7 @@ impl Sampler {
             self.batch_size as u64,
             self.seed.map_or(0, |seed| mix(&[seed])),
         ];
-        batch.dealer = Some((ranks, mix(&numbers)));
+        batch.sampler = Some((ranks, mix(&numbers)));
         match item + count {
             item if item < self.len => (batch, Position { epoch, item }),
             _ => (batch, Position::at_epoch(epoch + 1)),

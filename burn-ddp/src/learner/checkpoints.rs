@@ -15,9 +15,9 @@ use burn::train::checkpoint::{Checkpointer, CheckpointerError};
 use serde::{Deserialize, Serialize};
 
 use super::metrics::History;
-use super::records::{Arriving, PARTS, Part, Records};
-use crate::ddp::{Carry, StoredTensors};
-use crate::group::{decode, encode};
+use super::records::{PARTS, Part, PartialRecords, Records};
+use crate::checkpoint::{Snapshot, StoredTensors};
+use crate::comm::{decode, encode};
 use crate::support::lock;
 use crate::{Error, Position, Result};
 
@@ -42,7 +42,8 @@ pub(super) struct Manifest {
     saved_at: u64,
     pub(super) position: Position,
     pub(super) history: History,
-    pub(super) carry: Carry,
+    #[serde(rename = "carry")]
+    pub(super) snapshot: Snapshot,
     pub(super) local_hook_states: Vec<StoredTensors>,
 }
 
@@ -65,7 +66,7 @@ impl Manifest {
         saved_at: u64,
         position: Position,
         history: History,
-        carry: Carry,
+        snapshot: Snapshot,
         local_hook_states: Vec<StoredTensors>,
     ) -> Self {
         Self {
@@ -73,7 +74,7 @@ impl Manifest {
             saved_at,
             position,
             history,
-            carry,
+            snapshot,
             local_hook_states,
         }
     }
@@ -94,7 +95,7 @@ pub(super) struct Checkpoints {
 #[derive(Default)]
 struct State {
     /// By epoch, the checkpoints that Burn's strategy may decide to save.
-    expected: HashMap<usize, (Manifest, Arriving)>,
+    expected: HashMap<usize, (Manifest, PartialRecords)>,
     /// The names to delete, once they are not the newest.
     unwanted: BTreeSet<String>,
 }
@@ -182,11 +183,11 @@ impl Checkpoints {
     pub(super) fn expect_epoch(&self, epoch: usize, manifest: Manifest) {
         lock(&self.state)
             .expected
-            .insert(epoch, (manifest, Arriving::default()));
+            .insert(epoch, (manifest, PartialRecords::default()));
     }
 
     pub(super) fn write_step(&self, records: &Records, manifest: &Manifest) -> Result<()> {
-        let name = format!("{STEP_PREFIX}{}", manifest.carry.steps);
+        let name = format!("{STEP_PREFIX}{}", manifest.snapshot.steps);
         self.write(&mut lock(&self.state), &name, records, manifest)
     }
 
@@ -266,8 +267,8 @@ impl Checkpoints {
             .iter()
             .filter(|found| found.name.starts_with(STEP_PREFIX));
         state.unwanted.extend(steps.map(|found| found.name.clone()));
-        let mut doomed = state.unwanted.extract_if(.., |name| Some(name) != newest);
-        doomed.try_for_each(|name| self.remove(&name))
+        let mut to_delete = state.unwanted.extract_if(.., |name| Some(name) != newest);
+        to_delete.try_for_each(|name| self.remove(&name))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
@@ -323,11 +324,11 @@ impl Checkpoints {
 impl<R: Part> Checkpointer<R> for Checkpoints {
     fn save(&self, epoch: usize, record: R) -> Result<(), CheckpointerError> {
         let state = &mut *lock(&self.state);
-        let Some((_, arriving)) = state.expected.get_mut(&epoch) else {
+        let Some((_, partial)) = state.expected.get_mut(&epoch) else {
             return Ok(());
         };
-        arriving.add(record)?;
-        let Some((records, (manifest, _))) = arriving
+        partial.add(record)?;
+        let Some((records, (manifest, _))) = partial
             .take_if_complete()
             .and_then(|records| Some((records, state.expected.remove(&epoch)?)))
         else {

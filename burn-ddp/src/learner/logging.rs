@@ -11,19 +11,19 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{fmt, registry};
 
-use super::Lead;
+use super::FirstRank;
 
 pub(super) struct ExperimentLog {
     path: PathBuf,
-    lead: Lead,
+    first_rank: FirstRank,
     file: Option<File>,
 }
 
 impl ExperimentLog {
-    pub(super) fn new(directory: &Path, lead: &Lead) -> Self {
+    pub(super) fn new(directory: &Path, first_rank: &FirstRank) -> Self {
         Self {
             path: directory.join("experiment.log"),
-            lead: lead.clone(),
+            first_rank: first_rank.clone(),
             file: None,
         }
     }
@@ -33,7 +33,7 @@ impl ApplicationLoggerInstaller for ExperimentLog {
     fn install(&self) -> Result<(), String> {
         let file = Mutex::new(Self {
             path: self.path.clone(),
-            lead: self.lead.clone(),
+            first_rank: self.first_rank.clone(),
             file: None,
         });
         let to_file = Targets::new()
@@ -63,7 +63,7 @@ impl ApplicationLoggerInstaller for ExperimentLog {
 
 impl Write for ExperimentLog {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.file.is_none() && self.lead.is_ours() {
+        if self.file.is_none() && self.first_rank.is_us() {
             self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
             self.file = Some(File::options().create(true).append(true).open(&self.path)?);
         }

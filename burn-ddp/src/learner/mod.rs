@@ -1,14 +1,20 @@
 //! Data-parallel training with Burn's Learner.
 
 mod checkpoints;
-mod feed;
+mod entry;
+mod events;
+mod handover;
+mod loaders;
 mod logging;
 mod metrics;
 mod records;
 mod renderer;
 mod run;
+mod saver;
+mod shards;
 mod statistics;
-mod strategy;
+mod stopping;
+mod trainer;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -20,15 +26,15 @@ use burn::train::{
     Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep, TrainingStrategy,
 };
 
-pub use feed::Sharding;
+pub use shards::Sharding;
 
 use crate::{CommHook, DdpConfig, ProcessGroup};
 use checkpoints::{Checkpoints, Resume};
+use entry::EntryPoint;
 use logging::ExperimentLog;
 use metrics::Recorder;
-use renderer::Standby;
+use renderer::StandbyRenderer;
 use statistics::StatisticsMetrics;
-use strategy::Strategy;
 
 /// Adds [`distributed`](Self::distributed) to Burn's `SupervisedTraining`.
 pub trait Distributed<M: LearnerModel> {
@@ -160,16 +166,16 @@ impl<M: LearnerModel> DistributedTraining<M> {
             loggers,
             settings,
         } = self;
-        let lead = Lead::default();
-        lead.update(&settings.group);
-        if !lead.is_ours() {
-            let standby = Standby::new(&lead, training.interrupter());
+        let first_rank = FirstRank::default();
+        first_rank.update(&settings.group);
+        if !first_rank.is_us() {
+            let standby = StandbyRenderer::new(&first_rank, training.interrupter());
             training = training.renderer(Box::new(standby));
         }
-        let recorder = Recorder::new(&directory, loggers, &lead);
+        let recorder = Recorder::new(&directory, loggers, &first_rank);
         let checkpoints = Checkpoints::new(directory.join("checkpoint"));
         training
-            .with_application_logger(Some(Box::new(ExperimentLog::new(&directory, &lead))))
+            .with_application_logger(Some(Box::new(ExperimentLog::new(&directory, &first_rank))))
             .with_metric_logger(recorder.clone())
             // Validation is merged after it ends, so its line is drawn during the next epoch.
             .metric_train(recorder.clone())
@@ -178,10 +184,10 @@ impl<M: LearnerModel> DistributedTraining<M> {
                 checkpoints.clone(),
                 checkpoints.clone(),
             )
-            .with_training_strategy(TrainingStrategy::Custom(Arc::new(Strategy::new(
+            .with_training_strategy(TrainingStrategy::Custom(Arc::new(EntryPoint::new(
                 settings,
                 Outputs {
-                    lead,
+                    first_rank,
                     recorder,
                     checkpoints,
                 },
@@ -202,17 +208,17 @@ impl<M: LearnerModel> fmt::Debug for DistributedTraining<M> {
 /// What a run writes to.
 #[derive(Clone)]
 struct Outputs {
-    lead: Lead,
+    first_rank: FirstRank,
     recorder: Recorder,
     checkpoints: Checkpoints,
 }
 
 /// Whether this rank is the one that shows the dashboard and writes files.
 #[derive(Clone, Default)]
-struct Lead(Arc<AtomicBool>);
+struct FirstRank(Arc<AtomicBool>);
 
-impl Lead {
-    fn is_ours(&self) -> bool {
+impl FirstRank {
+    fn is_us(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
 

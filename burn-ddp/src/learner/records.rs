@@ -14,7 +14,7 @@ use burn::train::metric::store::EventStoreClient;
 use burn::train::{Learner, LearnerModel, LearningCheckpointer};
 use serde::{Deserialize, Serialize};
 
-use crate::ddp::{about, load_model, load_optimizer};
+use crate::checkpoint::{about, load_model, load_optimizer};
 use crate::support::lock;
 use crate::{Error, Result};
 
@@ -54,9 +54,9 @@ impl Part for LrSchedulerRecord {
 
 /// Records that arrive one by one, each from its own thread.
 #[derive(Default)]
-pub(super) struct Arriving([Option<Bytes>; 3]);
+pub(super) struct PartialRecords([Option<Bytes>; 3]);
 
-impl Arriving {
+impl PartialRecords {
     pub(super) fn add<R: Part>(&mut self, record: R) -> Result<(), CheckpointerError> {
         self.0[R::INDEX] = Some(
             record
@@ -112,7 +112,7 @@ impl Records {
 }
 
 #[derive(Clone, Default)]
-struct Capture(Arc<Mutex<Arriving>>);
+struct Capture(Arc<Mutex<PartialRecords>>);
 
 impl<R: Part> Checkpointer<R> for Capture {
     fn save(&self, _: usize, record: R) -> Result<(), CheckpointerError> {

@@ -10,10 +10,10 @@ use burn::train::renderer::{
 };
 use burn::train::{Interrupter, LearnerSummary};
 
-use super::Lead;
+use super::FirstRank;
 
-pub(super) struct Standby {
-    lead: Lead,
+pub(super) struct StandbyRenderer {
+    first_rank: FirstRank,
     interrupter: Interrupter,
     shown: Option<Box<dyn MetricsRenderer>>,
     // What a renderer that starts late has missed.
@@ -23,10 +23,10 @@ pub(super) struct Standby {
     split: Option<(String, usize)>,
 }
 
-impl Standby {
-    pub(super) fn new(lead: &Lead, interrupter: Interrupter) -> Self {
+impl StandbyRenderer {
+    pub(super) fn new(first_rank: &FirstRank, interrupter: Interrupter) -> Self {
         Self {
-            lead: lead.clone(),
+            first_rank: first_rank.clone(),
             interrupter,
             shown: None,
             definitions: Vec::new(),
@@ -37,7 +37,7 @@ impl Standby {
     }
 
     fn show(&mut self, call: impl FnOnce(&mut dyn MetricsRenderer)) {
-        if self.shown.is_none() && self.lead.is_ours() {
+        if self.shown.is_none() && self.first_rank.is_us() {
             let mut renderer = default_renderer(self.interrupter.clone(), Some(self.epoch - 1));
             for definition in self.definitions.drain(..) {
                 renderer.register_metric(definition);
@@ -54,7 +54,7 @@ impl Standby {
     }
 }
 
-impl MetricsRenderer for Standby {
+impl MetricsRenderer for StandbyRenderer {
     fn manual_close(&mut self) {
         self.show(|renderer| renderer.manual_close());
     }
@@ -67,7 +67,7 @@ impl MetricsRenderer for Standby {
     }
 }
 
-impl MetricsRendererTraining for Standby {
+impl MetricsRendererTraining for StandbyRenderer {
     fn update_train(&mut self, state: MetricState) {
         self.show(|renderer| renderer.update_train(state));
     }
@@ -83,7 +83,7 @@ impl MetricsRendererTraining for Standby {
     }
 }
 
-impl TrainingProgressLogger for Standby {
+impl TrainingProgressLogger for StandbyRenderer {
     fn start(
         &mut self,
         total_epochs: usize,
@@ -122,7 +122,7 @@ impl TrainingProgressLogger for Standby {
     }
 }
 
-impl MetricsRendererEvaluation for Standby {
+impl MetricsRendererEvaluation for StandbyRenderer {
     fn update_test(&mut self, name: EvaluationName, state: MetricState) {
         self.show(|renderer| renderer.update_test(name, state));
     }
@@ -134,7 +134,7 @@ impl MetricsRendererEvaluation for Standby {
     }
 }
 
-impl EvaluationProgressLogger for Standby {
+impl EvaluationProgressLogger for StandbyRenderer {
     fn start_global_progress(&mut self, total_tests: usize) {
         self.show(|renderer| renderer.start_global_progress(total_tests));
     }

@@ -16,7 +16,7 @@ use burn::train::metric::{
     SerializedEntry,
 };
 
-use super::Lead;
+use super::FirstRank;
 use crate::support::lock;
 pub(super) use tally::Merged;
 use tally::Tallies;
@@ -33,7 +33,7 @@ const DASHBOARD_LINE: &str = "Validation, all ranks";
 pub(super) struct Recorder(Arc<Mutex<State>>);
 
 struct State {
-    lead: Lead,
+    first_rank: FirstRank,
     loggers: Vec<Box<dyn MetricLogger>>,
     names: HashMap<MetricId, MetricName>,
     history: History,
@@ -61,11 +61,11 @@ impl Recorder {
     pub(super) fn new(
         directory: &Path,
         mut loggers: Vec<Box<dyn MetricLogger>>,
-        lead: &Lead,
+        first_rank: &FirstRank,
     ) -> Self {
         loggers.push(Box::new(FileMetricLogger::new(directory)));
         Self(Arc::new(Mutex::new(State {
-            lead: lead.clone(),
+            first_rank: first_rank.clone(),
             loggers,
             names: HashMap::new(),
             history: History::new(),
@@ -160,7 +160,11 @@ impl Recorder {
         {
             state.write(&update, *epoch, split);
         }
-        for logger in state.loggers.iter_mut().filter(|_| state.lead.is_ours()) {
+        for logger in state
+            .loggers
+            .iter_mut()
+            .filter(|_| state.first_rank.is_us())
+        {
             logger.log_epoch_summary(EpochSummary::new(*epoch, split.clone()));
         }
         if *split == Split::Valid {
@@ -179,7 +183,7 @@ impl Recorder {
 
 impl State {
     fn write(&mut self, update: &MetricsUpdate, epoch: usize, split: &Split) {
-        for logger in self.loggers.iter_mut().filter(|_| self.lead.is_ours()) {
+        for logger in self.loggers.iter_mut().filter(|_| self.first_rank.is_us()) {
             logger.log(update.clone(), epoch, split);
         }
     }

@@ -1,0 +1,59 @@
+//! Small values that ranks tell each other, through host memory.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, HostGroup, Result};
+
+/// The bytes that `make` gives on `root`. If it fails there, every rank gets its error.
+pub(crate) fn share_bytes(
+    peers: &HostGroup,
+    label: &str,
+    root: usize,
+    make: impl FnOnce() -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
+    let peers = peers.labelled(label);
+    let (failed, mut bytes) = match (peers.rank() == root).then(make) {
+        Some(Ok(bytes)) => (false, bytes),
+        Some(Err(error)) => (true, format!("rank {root}: {error}").into_bytes()),
+        None => (false, Vec::new()),
+    };
+    let mut header = [u64::from(failed), bytes.len() as u64];
+    peers.broadcast(&mut header, root)?;
+    bytes.resize(header[1] as usize, 0);
+    peers.broadcast(&mut bytes, root)?;
+    match header[0] {
+        0 => Ok(bytes),
+        _ => Err(Error::State(String::from_utf8_lossy(&bytes).into_owned())),
+    }
+}
+
+/// Every rank's `value`, by rank.
+pub(crate) fn gather<T>(peers: &HostGroup, label: &str, value: &T) -> Result<Vec<T>>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let peers = peers.labelled(label);
+    let mut bytes = encode(value)?;
+    let lengths = peers.all_gather(&[bytes.len() as u64])?;
+    let longest = lengths.iter().max().map_or(0, |&len| len as usize);
+    bytes.resize(longest, 0);
+    let all = peers.all_gather(&bytes)?;
+    let parts = all.chunks(longest).zip(lengths);
+    parts
+        .map(|(part, len)| decode(&part[..len as usize]))
+        .collect()
+}
+
+pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value)
+        .map_err(|error| Error::State(format!("cannot encode training state: {error}")))
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes).map_err(|error| {
+        Error::State(format!(
+            "cannot decode training state ({error}): was it made by the same program?"
+        ))
+    })
+}

@@ -1,0 +1,16 @@
+//! The ranks of a job, and how values travel between them. It knows nothing of training.
+
+mod collectives;
+mod group;
+mod messages;
+mod per_group;
+mod placement;
+mod queue;
+mod transport;
+
+pub(crate) use collectives::{take_rows, with_rows};
+pub use group::ProcessGroup;
+pub(crate) use messages::{decode, encode, gather, share_bytes};
+pub(crate) use per_group::PerGroup;
+pub use placement::{DeviceChoice, Placement};
+pub use transport::{DeviceQueue, Pending, Transport, TransportChoice};

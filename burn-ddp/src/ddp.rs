@@ -1,0 +1,231 @@
+//! The wrapper that a training loop talks to.
+
+use std::fmt;
+use std::sync::Arc;
+
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+
+use crate::elastic::{CustomLoop, Handover, Membership, recover};
+use crate::params::{AnyModel, Model, compare_layouts};
+use crate::step::{Place, Stepper};
+use crate::strategy::{Replicated, built_in_hook};
+use crate::support::warn;
+use crate::{
+    Batch, CommHook, Compression, DdpConfig, Error, HookState, ProcessGroup, Result,
+    StepStatistics, TrainingState,
+};
+
+/// Keeps one model's replicas identical while they train on different data.
+///
+/// It puts nothing into the model, so after it is dropped the model can train alone or under
+/// another group.
+pub struct Ddp {
+    pub(crate) stepper: Stepper,
+    membership: Membership,
+}
+
+impl Ddp {
+    /// Checks that all ranks hold the same model and settings, then gives them rank 0's
+    /// parameters and buffers. Every rank makes this call.
+    ///
+    /// From here on, the device's random stream is seeded anew for each rank and step, from a
+    /// number drawn from rank 0's stream. So seed the device once, before this call.
+    ///
+    /// In a group that [recovers](Self::recover), the loss of a rank during this call is returned
+    /// by the first step.
+    pub fn new<M: Module>(
+        group: &ProcessGroup,
+        mut model: M,
+        config: DdpConfig,
+    ) -> Result<(Self, M)> {
+        let ddp = group.report(Self::start(group, &mut Model::new(&mut model), config))?;
+        Ok((ddp, model))
+    }
+
+    pub(crate) fn start(
+        group: &ProcessGroup,
+        model: &mut dyn AnyModel,
+        config: DdpConfig,
+    ) -> Result<Self> {
+        if let Compression::PowerSgd { rank: 0, .. } = config.compression {
+            return Err(Error::Usage("PowerSGD needs a `rank` of at least 1".into()));
+        }
+        // This comes first, because lazy parameters draw their values when they are first read.
+        let inventory = model.inventory()?;
+        let device = inventory.device.clone().unwrap_or_else(|| group.device());
+        if device != group.device() {
+            // It would train, but most likely on Burn's default device, which is GPU 0 for all ranks.
+            warn(&format!(
+                "rank {}'s model is on {:?}, but its device is {:?}: make it on `group.device()`",
+                group.rank(),
+                device.clone().inner(),
+                group.device()
+            ));
+        }
+        let strategy = Replicated::new(group, &config, built_in_hook(config.compression));
+        let mut stepper = Stepper::new(group, config, device, Arc::new(strategy))?;
+        let membership = Membership::start(&mut stepper, model, &inventory)?;
+        Ok(Self {
+            stepper,
+            membership,
+        })
+    }
+
+    /// Runs `body`, which does forward and backward on the model that it is given, and returns
+    /// the gradients averaged over all ranks. They are already averaged when `backward()` returns
+    /// inside it. Every rank makes this call.
+    ///
+    /// All ranks count equally. For batches that differ in size, use [`step_on`](Self::step_on).
+    ///
+    /// After an error or a panic, the model is as it was before the step. The one exception is NCCL
+    /// in a group that does not [recover](Self::recover): there a step returns before the GPU has
+    /// run it, and if it then cannot, reading any tensor on that GPU is an error.
+    pub fn step<M: Module>(
+        &mut self,
+        model: &mut M,
+        body: impl FnOnce(&M) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        self.step_on(model, Batch::new((), 1.0), |model, ()| body(model))
+    }
+
+    /// Like [`step`](Self::step), with each rank's gradient counted by the weight of its `batch`.
+    /// If `body` takes the mean loss over its batch, the result is that of one process on the
+    /// union of all ranks' batches.
+    pub fn step_on<M: Module, T>(
+        &mut self,
+        model: &mut M,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        let (scale, openings) = (1.0, None);
+        self.micro_batch(
+            Place::Last { scale, openings },
+            &mut Model::new(model),
+            batch,
+            body,
+        )
+    }
+
+    /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
+    /// this micro-batch's own. The next [`step`](Self::step) or [`step_on`](Self::step_on) returns
+    /// the weighted mean of all micro-batches of all ranks.
+    pub fn accumulate<M: Module, T>(
+        &mut self,
+        model: &mut M,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<()> {
+        self.micro_batch(Place::Earlier, &mut Model::new(model), batch, body)
+            .map(drop)
+    }
+
+    pub(crate) fn micro_batch<M: Module, T>(
+        &mut self,
+        place: Place,
+        model: &mut Model<M>,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        self.ensure_training()?;
+        self.stepper.micro_batch(place, model, batch, body)
+    }
+
+    /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
+    /// the same kind of hook, between the same two steps.
+    pub fn set_hook(&mut self, hook: impl CommHook) {
+        self.set_boxed_hook(Box::new(hook));
+    }
+
+    pub(crate) fn set_boxed_hook(&mut self, hook: Box<dyn CommHook>) {
+        let stepper = &mut self.stepper;
+        stepper.strategy = Arc::new(Replicated::new(&stepper.group, &stepper.config, Some(hook)));
+        stepper.progress.hook_state = HookState::default();
+    }
+
+    /// The number of steps taken.
+    pub fn steps(&self) -> u64 {
+        self.stepper.progress.steps
+    }
+
+    /// Where the time of the last step went. `None` before the first. It does not communicate.
+    pub fn statistics(&self) -> Option<StepStatistics> {
+        self.stepper.statistics
+    }
+
+    /// Checks now that all ranks hold the same bits, as steps do by themselves every
+    /// [`DdpConfig::check_every`]. Ranks on different hardware take rank 0's parameters first.
+    /// Every rank makes this call.
+    pub fn check_replicas<M: Module>(&mut self, model: &mut M) -> Result<()> {
+        self.check(&mut Model::new(model))
+    }
+
+    pub(crate) fn check(&self, model: &mut dyn AnyModel) -> Result<()> {
+        self.ensure_training()?;
+        let Stepper {
+            group,
+            strategy,
+            hardware,
+            ..
+        } = &self.stepper;
+        group.queue().synchronize()?;
+        group.report(model.inventory().and_then(|inventory| {
+            compare_layouts(group, &inventory)?;
+            (strategy.check(model, inventory, self.steps(), *hardware)).map(drop)
+        }))
+    }
+
+    /// Goes on after a step, or another call on the group, returned `error`: forms a new group
+    /// from the ranks that are left or joining, and gives all the `model` and `state` of the most
+    /// advanced. Every rank makes this call, with the same kinds of state in the same order.
+    ///
+    /// Update all of the state right after a step succeeds, with no collective call in between,
+    /// and end the loop with [`finish`](Self::finish).
+    ///
+    /// It needs [`GroupConfig::min_ranks`](crate::GroupConfig::min_ranks). An error that a new
+    /// group would not cure is returned as it is. One `Ddp` for each group can recover.
+    pub fn recover<M: Module>(
+        &mut self,
+        error: Error,
+        model: &mut M,
+        state: &mut [&mut dyn TrainingState],
+    ) -> Result<()> {
+        self.stepper.roll_back(&mut Model::new(model));
+        self.recover_with(error, &mut CustomLoop { model, state })
+    }
+
+    pub(crate) fn recover_with(&mut self, error: Error, state: &mut dyn Handover) -> Result<()> {
+        recover(&mut self.membership, &mut self.stepper, error, state)
+    }
+
+    /// Ends a loop that [recovers](Self::recover): waits until every rank has taken the last step.
+    /// Otherwise a rank could leave with a step that failed on the others, and they would take it
+    /// again without it. Pass an error to `recover`, and go back into the loop.
+    ///
+    /// Any loop may call it, on every rank. Through NCCL it waits for every rank's GPU, and returns
+    /// a failure of the last steps that would otherwise show only when a tensor is read.
+    pub fn finish(&mut self) -> Result<()> {
+        self.ensure_training()?;
+        let (peers, queue) = (self.stepper.group.host(), self.stepper.group.queue());
+        queue.synchronize()?;
+        // A rank's own kernel can end while NCCL still sends from its process to another's.
+        if peers.min_ranks().is_some() || queue.is_on_device() {
+            peers.labelled("end of training").barrier()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn ensure_training(&self) -> Result<()> {
+        self.membership.ensure_training(&self.stepper.group)
+    }
+}
+
+impl fmt::Debug for Ddp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ddp")
+            .field("group", &self.stepper.group)
+            .field("config", &self.stepper.config)
+            .field("steps", &self.steps())
+            .finish_non_exhaustive()
+    }
+}

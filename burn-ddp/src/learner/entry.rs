@@ -1,0 +1,100 @@
+//! The way into Burn's Learner, which takes our run as a custom `TrainingStrategy`.
+
+use std::sync::Mutex;
+
+use burn::train::{
+    Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
+    SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, ValidLoader,
+};
+
+use super::checkpoints::Resume;
+use super::stopping::fail;
+use super::{Outputs, Settings, run};
+use crate::support::lock;
+
+/// Adjusts what Burn hands over, then lets Burn's own `train` call [`Fit`].
+pub(super) struct EntryPoint<M: LearnerModel>(Fit<M>);
+
+struct Fit<M: LearnerModel> {
+    /// Taken by the one call of `fit`.
+    settings: Mutex<Option<Settings<M>>>,
+    outputs: Outputs,
+}
+
+impl<M: LearnerModel> EntryPoint<M> {
+    pub(super) fn new(settings: Settings<M>, outputs: Outputs) -> Self {
+        Self(Fit {
+            settings: Mutex::new(Some(settings)),
+            outputs,
+        })
+    }
+}
+
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for EntryPoint<M> {
+    fn train(
+        &self,
+        learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        mut components: TrainingComponents<M>,
+    ) -> LearningResult<M> {
+        if let Some(settings) = &mut *lock(&self.0.settings) {
+            match components.checkpoint {
+                Some(epoch) => settings.resume = Some(Resume::Epoch(epoch)),
+                // Only for the dashboard. The ranks agree on the checkpoint later.
+                None if settings.resume.is_some() => {
+                    components.checkpoint = self.0.outputs.checkpoints.latest_epoch()
+                }
+                None => {}
+            }
+        }
+        components
+            .summary
+            .take_if(|_| !self.0.outputs.first_rank.is_us());
+        let result = self.0.train(learner, train, valid, components);
+        // A program that forgets to look at the result must not fail in silence.
+        if let Some(error) = &result.error {
+            crate::support::warn(&format!("training failed: {error}"));
+        }
+        result
+    }
+
+    fn fit(
+        &self,
+        components: TrainingComponents<M>,
+        learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        starting_epoch: usize,
+    ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        self.0
+            .fit(components, learner, train, valid, starting_epoch)
+    }
+}
+
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for Fit<M> {
+    fn fit(
+        &self,
+        mut components: TrainingComponents<M>,
+        mut learner: Learner<M>,
+        train: TrainLoader<M>,
+        valid: ValidLoader<M>,
+        _: usize,
+    ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        if let Some(settings) = lock(&self.settings).take() {
+            let group = settings.group.clone();
+            let result = run::train(
+                settings,
+                &self.outputs,
+                &mut components,
+                &mut learner,
+                train,
+                valid,
+            );
+            if let Err(error) = result {
+                fail(&components.interrupter, group.rank(), error.to_string());
+            }
+        }
+        (learner.model(), components.event_processor)
+    }
+}

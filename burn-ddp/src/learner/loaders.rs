@@ -1,0 +1,141 @@
+//! Agrees on how the ranks of a generation share the data.
+
+use burn::prelude::*;
+use burn::train::{InferenceStep, Learner, LearnerModel, TrainLoader, TrainStep, ValidLoader};
+use serde::{Deserialize, Serialize};
+
+use super::shards::{Shard, ShardedLoader};
+use crate::comm::gather;
+use crate::nn::has_plain_batch_norm;
+use crate::{Error, Position, ProcessGroup, Result, Sampler, Sharding};
+
+pub(super) struct Loaders<M: LearnerModel> {
+    pub(super) train: ShardedLoader<<M as TrainStep>::Input>,
+    pub(super) valid: ShardedLoader<<M as InferenceStep>::Input>,
+    group: ProcessGroup,
+    differ: LengthsDiffer,
+}
+
+/// How the ranks of one generation share the data.
+#[derive(Clone, Copy)]
+pub(super) struct DataSplit {
+    pub(super) sharding: Sharding,
+    /// Over all ranks.
+    pub(super) train_items: usize,
+    /// Whether each rank's validation loader holds its own data.
+    pub(super) valid_is_sharded: bool,
+}
+
+/// Which loaders have been seen to differ in length. It is kept, because the ranks that are left
+/// after a failure may have shards of one length.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct LengthsDiffer {
+    train: bool,
+    valid: bool,
+}
+
+/// What a rank tells the others about its loaders.
+#[derive(Serialize, Deserialize)]
+struct LoaderReport {
+    sampler: Option<Sampler>,
+    train_items: usize,
+    valid_items: usize,
+    passes: usize,
+    differ: LengthsDiffer,
+}
+
+impl<M: LearnerModel> Loaders<M> {
+    pub(super) fn new(
+        group: &ProcessGroup,
+        train: &TrainLoader<M>,
+        valid: &ValidLoader<M>,
+        device: Device,
+    ) -> Self {
+        Self {
+            train: ShardedLoader::new(group, train, device.clone()),
+            valid: ShardedLoader::new(group, valid, device.inner()),
+            group: group.clone(),
+            differ: LengthsDiffer::default(),
+        }
+    }
+
+    /// What this rank validates on, if anything, and how many ranks go through one loader with it.
+    pub(super) fn validation_shard(
+        &mut self,
+        data: DataSplit,
+        may_split: bool,
+    ) -> Option<(Shard<<M as InferenceStep>::Input>, usize)> {
+        if may_split && !data.valid_is_sharded {
+            let shard = (self.valid).shard(&self.group, Sharding::Slices, Position::default());
+            return Some((shard, self.group.world_size()));
+        }
+        (data.valid_is_sharded || self.group.rank() == 0).then(|| (self.valid.everything(), 1))
+    }
+
+    /// Every rank makes this call.
+    pub(super) fn split(
+        &mut self,
+        wanted: Sharding,
+        position: Position,
+        learner: &Learner<M>,
+    ) -> Result<DataSplit> {
+        let own = LoaderReport {
+            sampler: self.train.sampler(),
+            train_items: self.train.len(),
+            valid_items: self.valid.len(),
+            passes: self.train.passes().max(position.epoch),
+            differ: self.differ,
+        };
+        let all = gather(self.group.host(), "data sets", &own)?;
+        for other in &all {
+            self.differ.train |= other.differ.train || other.train_items != own.train_items;
+            self.differ.valid |= other.differ.valid || other.valid_items != own.valid_items;
+        }
+        let sharding = match wanted {
+            Sharding::Auto
+                if self.differ.train && all.iter().all(|rank| rank.sampler.is_none()) =>
+            {
+                Sharding::AlreadySharded
+            }
+            Sharding::Auto if has_plain_batch_norm(&learner.model()) => Sharding::Interleaved,
+            Sharding::Auto => Sharding::Slices,
+            chosen => chosen,
+        };
+        if sharding == Sharding::AlreadySharded {
+            return Ok(DataSplit {
+                sharding,
+                train_items: all.iter().map(|rank| rank.train_items).sum(),
+                valid_is_sharded: true,
+            });
+        }
+        ensure_same_training_data(&all)?;
+        if sharding == Sharding::Interleaved && own.sampler.is_none() {
+            self.train
+                .catch_up(all.iter().map(|rank| rank.passes).max().unwrap_or(0));
+        }
+        Ok(DataSplit {
+            sharding,
+            train_items: own.train_items,
+            valid_is_sharded: self.differ.valid,
+        })
+    }
+}
+
+fn ensure_same_training_data(all: &[LoaderReport]) -> Result<()> {
+    let describe = |rank: &LoaderReport| match rank.sampler {
+        Some(sampler) => format!("{sampler:?}"),
+        None => format!("{} items", rank.train_items),
+    };
+    match all
+        .iter()
+        .position(|rank| describe(rank) != describe(&all[0]))
+    {
+        None => Ok(()),
+        Some(rank) => Err(Error::Mismatch(format!(
+            "the ranks' training loaders differ: rank 0 has {}, and rank {rank} has {}; give all \
+             the whole data set, or use `Sharding::AlreadySharded`",
+            describe(&all[0]),
+            describe(&all[rank])
+        ))),
+    }
+}

@@ -1,0 +1,136 @@
+//! What a step keeps of its earlier micro-batches.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::optim::GradientsParams;
+use burn::prelude::*;
+
+use crate::params::Inventory;
+use crate::tensor::scaled;
+
+/// Where the stepper stands.
+pub(super) enum Phase {
+    BetweenSteps,
+    InStep {
+        /// The model as the step found it, to go back to if the step fails.
+        before: Arc<Inventory>,
+        accumulated: Accumulated,
+    },
+}
+
+impl Phase {
+    /// Enters a step that finds the model as in `inventory`, unless one is under way.
+    pub(super) fn enter(&mut self, inventory: &Arc<Inventory>) -> &mut Accumulated {
+        match self {
+            Self::InStep { accumulated, .. } => accumulated,
+            Self::BetweenSteps => {
+                let (before, accumulated) = (inventory.clone(), Accumulated::default());
+                *self = Self::InStep {
+                    before,
+                    accumulated,
+                };
+                self.enter(inventory)
+            }
+        }
+    }
+
+    /// The number and the weight of the step's micro-batches so far.
+    pub(super) fn so_far(&self) -> (u64, f64) {
+        match self {
+            Self::BetweenSteps => (0, 0.0),
+            Self::InStep { accumulated, .. } => (accumulated.micro_batches, accumulated.weight),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Accumulated {
+    pub(super) micro_batches: u64,
+    pub(super) weight: f64,
+    /// As the taps caught them, before any clipping: one set for each `backward()` of a micro-batch.
+    pub(super) caught: Vec<WeightedSums>,
+    /// As the closure returned them, for the entries whose gradients bypassed the taps.
+    pub(super) bypassed: WeightedSums,
+}
+
+impl Accumulated {
+    /// Adds the `gradients` of a micro-batch's backward number `backward`, but for the `bypassed`.
+    pub(super) fn add_caught(
+        &mut self,
+        backward: usize,
+        gradients: &[Option<Tensor<1>>],
+        bypassed: &[bool],
+        weight: f64,
+    ) {
+        let len = self.caught.len().max(backward + 1);
+        self.caught.resize_with(len, Default::default);
+        for (entry, gradient) in gradients.iter().enumerate() {
+            if let Some(gradient) = gradient.as_ref().filter(|_| !bypassed[entry]) {
+                self.caught[backward].add(entry, gradient.clone(), weight);
+            }
+        }
+    }
+
+    /// Counts a micro-batch, and adds what its closure `returned` for the `bypassed` entries.
+    pub(super) fn end_micro_batch(
+        &mut self,
+        inventory: &Inventory,
+        returned: &mut GradientsParams,
+        bypassed: &[bool],
+        weight: f64,
+    ) {
+        self.micro_batches += 1;
+        self.weight += weight;
+        for (index, entry) in inventory.leaves().filter(|(index, _)| bypassed[*index]) {
+            if let Some(gradient) = entry.tensor.remove_gradient(returned, entry.id) {
+                (entry.tensor).insert_gradient(returned, entry.id, gradient.clone());
+                self.bypassed.add(index, gradient, weight);
+            }
+        }
+    }
+
+    pub(super) fn has_gradients(&self) -> bool {
+        !self.bypassed.is_empty() || self.caught.iter().any(|sums| !sums.is_empty())
+    }
+}
+
+/// Σ weight × gradient by entry. It is held as a mean and a weight, because with weights in the
+/// thousands the sum itself would overflow f16.
+#[derive(Clone, Debug, Default)]
+pub(super) struct WeightedSums(HashMap<usize, (Tensor<1>, f64)>);
+
+impl WeightedSums {
+    pub(super) fn add(&mut self, entry: usize, gradient: Tensor<1>, weight: f64) {
+        if weight > 0.0 {
+            let merged = match self.0.remove(&entry) {
+                Some((mean, earlier)) => {
+                    let total = earlier + weight;
+                    (
+                        mean * (earlier / total) + gradient * (weight / total),
+                        total,
+                    )
+                }
+                None => (gradient, weight),
+            };
+            self.0.insert(entry, merged);
+        }
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        for (entry, (mean, weight)) in other.0 {
+            self.add(entry, mean, weight);
+        }
+    }
+
+    /// Removes the sum of `entry`, with its weight turned into a factor by `factor`.
+    pub(super) fn take(&mut self, entry: usize, factor: impl Fn(f64) -> f64) -> Option<Tensor<1>> {
+        self.0
+            .remove(&entry)
+            .map(|(mean, weight)| scaled(mean, factor(weight)))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

@@ -1,0 +1,52 @@
+//! An optimizer step: its micro-batches, and what the ranks tell each other around them.
+//!
+//! All strategies share this. The [`Stepper`] takes each micro-batch through three stages:
+//!
+//! 1. Before the last micro-batch of a step, the ranks exchange their [`Openings`].
+//! 2. The user's closure runs, and backward drives a [`MicroBatch`](micro_batch::MicroBatch).
+//! 3. After the last micro-batch, the ranks agree that the step is over, in [`closing`].
+
+mod accumulated;
+mod active;
+mod announcements;
+mod bucket;
+mod buffers;
+mod closing;
+mod collectives;
+mod exchange;
+mod micro_batch;
+mod opening;
+mod plan;
+mod signals;
+mod stepper;
+mod strategy;
+mod usage;
+mod weights;
+
+use std::sync::Arc;
+
+pub(crate) use active::Active;
+pub use bucket::{BucketParam, GradBucket};
+pub(crate) use opening::{Opening, Openings};
+pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
+pub(crate) use stepper::{Place, Stepper};
+pub use strategy::HookState;
+pub(crate) use strategy::{Hardware, Route, Strategy};
+use weights::BatchWeights;
+
+use crate::ProcessGroup;
+use crate::params::Inventory;
+use crate::telemetry::Meter;
+
+/// What stays the same throughout a step, once the ranks have opened it.
+pub(crate) struct Step {
+    /// The number of steps before this one.
+    pub(crate) number: u64,
+    pub(crate) group: ProcessGroup,
+    pub(crate) inventory: Arc<Inventory>,
+    pub(crate) weights: BatchWeights,
+    /// Whether any rank computes on a GPU.
+    pub(crate) on_gpu: bool,
+    strategy: Arc<dyn Strategy>,
+    meter: Arc<Meter>,
+}

@@ -1,0 +1,169 @@
+//! Every rank holds the whole model, gets every averaged gradient, and applies every update.
+
+mod hooks;
+mod power_sgd;
+
+use std::sync::Mutex;
+
+use burn::prelude::*;
+
+pub(crate) use hooks::built_in_hook;
+pub use hooks::{CommHook, Reduction};
+
+use crate::params::{AnyModel, Entry, Inventory, broadcast, differences};
+use crate::step::{Bucketing, Hardware, Route, Step, Strategy};
+use crate::support::lock;
+use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack};
+use crate::{
+    Collective, DdpConfig, Error, GradBucket, HookState, LinkKind, ProcessGroup, ReduceOp, Result,
+};
+
+const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
+
+pub(crate) struct Replicated {
+    group: ProcessGroup,
+    config: DdpConfig,
+    hook: Option<Mutex<Box<dyn CommHook>>>,
+}
+
+impl Replicated {
+    pub(crate) fn new(
+        group: &ProcessGroup,
+        config: &DdpConfig,
+        hook: Option<Box<dyn CommHook>>,
+    ) -> Self {
+        Self {
+            group: group.clone(),
+            config: config.clone(),
+            hook: hook.map(Mutex::new),
+        }
+    }
+}
+
+impl Strategy for Replicated {
+    fn distribute(&self, model: &mut dyn AnyModel, inventory: &Inventory) -> Result<()> {
+        match self.config.broadcast_at_start && self.group.world_size() > 1 {
+            true => broadcast(&self.group, model, inventory, 0, |_| true),
+            false => Ok(()),
+        }
+    }
+
+    /// The replicas must hold the same bits. On mixed hardware they take rank 0's parameters first.
+    fn check(
+        &self,
+        model: &mut dyn AnyModel,
+        mut inventory: Inventory,
+        steps: u64,
+        hardware: Hardware,
+    ) -> Result<Inventory> {
+        if self.group.world_size() == 1 {
+            return Ok(inventory);
+        }
+        if hardware == Hardware::Mixed {
+            let is_trainable = |index: usize| inventory.entries[index].trainable;
+            broadcast(&self.group, model, &inventory, 0, is_trainable)?;
+            inventory = model.inventory()?;
+        }
+        let must_agree = |entry: &Entry| entry.trainable || self.config.sync_buffers;
+        match differences(&self.group, &inventory, must_agree)?.pop_first() {
+            Some((index, (rank, reference))) => Err(Error::Drift {
+                path: inventory.entries[index].path.clone(),
+                rank,
+                reference,
+                step: steps,
+            }),
+            None => Ok(inventory),
+        }
+    }
+
+    fn is_plain_on_one_rank(&self) -> bool {
+        self.hook.is_none()
+    }
+
+    fn bucketing(&self, step: &Step) -> Bucketing {
+        Bucketing {
+            bytes: (self.config.bucket_bytes).unwrap_or_else(|| default_bucket_bytes(step)),
+            // A hook is promised gradients that lie end to end.
+            packing: Packing::aligned_if(step.on_gpu && self.hook.is_none()),
+        }
+    }
+
+    fn route(&self, step: &Step, mut bucket: GradBucket, state: &mut HookState) -> Route {
+        let weights = &step.weights;
+        if self.hook.is_none() && weights.is_exact_mean(bucket.dtype) {
+            return Route::Send(Collective::AllReduce(ReduceOp::Mean), bucket.tensor);
+        }
+        // Scaled before the sum, which could otherwise overflow a half-precision type.
+        let factor = weights.factor(weights.totals[self.group.rank()]);
+        bucket.tensor = scaled(bucket.tensor, factor);
+        match &self.hook {
+            Some(hook) => route_of(lock(hook).reduce(bucket, state)),
+            None => Route::Send(SUM, bucket.tensor),
+        }
+    }
+
+    fn resume(&self, index: usize, result: Tensor<1>, state: &mut HookState) -> Route {
+        match &self.hook {
+            Some(hook) => route_of(lock(hook).resume(index, result, state)),
+            None => Route::Done(result),
+        }
+    }
+
+    fn sum_again(
+        &self,
+        step: &Step,
+        mut terms: Vec<Option<Tensor<1>>>,
+    ) -> Result<Vec<Option<Tensor<1>>>> {
+        let (label, entries) = (
+            format!("repair of step {}", step.number),
+            &step.inventory.entries,
+        );
+        let mut anywhere: Vec<u8> = terms.iter().map(|term| u8::from(term.is_some())).collect();
+        let peers = self.group.host().labelled(label.as_str());
+        peers.all_reduce(&mut anywhere, ReduceOp::Max)?;
+        let present: Vec<usize> = (0..entries.len()).filter(|&it| anywhere[it] == 1).collect();
+
+        for chunk in step.inventory.groups(&present, CHUNK_BYTES) {
+            let own = |&it: &usize| terms[it].take().unwrap_or_else(|| entries[it].zeros());
+            let flat = pack(chunk.iter().map(own));
+            let flat = self.group.transport().start(&label, flat, SUM).wait()?;
+            let sums = unpack(flat, chunk.iter().map(|&it| entries[it].len()));
+            for (&index, sum) in chunk.iter().zip(sums) {
+                terms[index] = Some(sum);
+            }
+        }
+        Ok(terms)
+    }
+}
+
+fn route_of(reduction: Reduction) -> Route {
+    match reduction {
+        Reduction::Sum(tensor) => Route::Send(SUM, tensor),
+        Reduction::Gather(tensor) => Route::Send(Collective::AllGather, tensor),
+        Reduction::Done(tensor) => Route::Done(tensor),
+    }
+}
+
+/// Only the last bucket cannot overlap backward, so it should be a small part of the whole; and
+/// each bucket must be large enough that the link's latency does not show.
+fn default_bucket_bytes(step: &Step) -> usize {
+    let (group, leaves) = (&step.group, step.inventory.leaves());
+    let gradient_bytes: usize = leaves.map(|(_, entry)| entry.bytes()).sum();
+    if step.on_gpu {
+        // A GPU moves megabytes in the time that a launch takes. Through the host, CubeCL waits
+        // for the device after each upload of over 10 MiB.
+        let largest = match group.transport().works_on_device() {
+            true => 25 << 20,
+            false => 8 << 20,
+        };
+        return (gradient_bytes / 4).clamp(4 << 20, largest);
+    }
+    let smallest = if group.host().link() == LinkKind::SharedMemory {
+        1 << 20
+    } else {
+        256 << 10
+    };
+    // In host memory a call costs less than packing a MiB for each rank does.
+    let largest_mebibytes = group.world_size().min(16);
+    (gradient_bytes / 16).clamp(smallest, largest_mebibytes << 20)
+}

@@ -1,0 +1,68 @@
+//! Counts the uses of parameters in forward, to tell when backward has been through all of them.
+
+/// The first use of an entry that forward has not used.
+pub(crate) const NEVER_USED: u32 = u32::MAX;
+
+/// The uses of parameters in one micro-batch. Each has a tap, on a level of the ladder that rises with
+/// the uses; backward comes down through the levels.
+pub(super) struct Uses {
+    count: usize,
+    collectives: usize,
+    /// The collectives that backward has yet to reach.
+    pub(super) collectives_ahead: usize,
+    first: Vec<u32>,
+    /// By entry, the levels of its taps that have not run, lowest first.
+    waiting: Vec<Vec<usize>>,
+}
+
+impl Uses {
+    pub(super) fn new(entries: usize) -> Self {
+        Self {
+            count: 0,
+            collectives: 0,
+            collectives_ahead: 0,
+            first: vec![NEVER_USED; entries],
+            waiting: vec![Vec::new(); entries],
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    /// By entry, the number of uses before its first.
+    pub(super) fn first(&self) -> &[u32] {
+        &self.first
+    }
+
+    pub(super) fn add(&mut self, entry: usize, level: usize) {
+        self.first[entry] = self.first[entry].min(self.count as u32);
+        self.waiting[entry].push(level);
+        self.count += 1;
+    }
+
+    /// Gives a level to a differentiable collective, and returns its number, from 1.
+    pub(super) fn add_collective(&mut self) -> usize {
+        self.count += 1;
+        self.collectives += 1;
+        self.collectives_ahead += 1;
+        self.collectives
+    }
+
+    pub(super) fn remove(&mut self, entry: usize, level: usize) {
+        if let Some(at) = self.waiting[entry]
+            .iter()
+            .rposition(|other| *other == level)
+        {
+            self.waiting[entry].remove(at);
+        }
+    }
+
+    /// Whether no tap of `entry` can still run once backward has come down to `level`. One above
+    /// that has not run belongs to an output that this loss does not depend on.
+    pub(super) fn is_complete(&self, entry: usize, level: usize) -> bool {
+        self.waiting[entry]
+            .first()
+            .is_none_or(|lowest| *lowest > level)
+    }
+}
