@@ -12,7 +12,7 @@ use std::{
 use super::{
     Command, MemberId, Node, Report, View,
     clock::Clock,
-    lobby::Lobby,
+    join_queue::JoinQueue,
     membership::{BEATS, Input, Membership},
     message::Packet,
     peers::{Ending, Peers},
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error, GroupConfig, Result,
-    net::{Event, Line, LinkKey, Purpose, Switchboard, frame},
+    net::{ConnectionId, Endpoint, LinkKey, NetEvent, Purpose, frame},
     system::{lock, refused, spawn},
 };
 
@@ -35,24 +35,24 @@ pub(crate) struct ControlThread {
 }
 
 impl ControlThread {
-    pub fn start(config: GroupConfig, board: Switchboard, view: View) -> Result<Self> {
+    pub fn start(config: GroupConfig, endpoint: Endpoint, view: View) -> Result<Self> {
         let rank = view
-            .rank_of(board.credentials.id)
+            .rank_of(endpoint.credentials.id)
             .filter(|_| view.is_valid());
         let unusable = || Error::Rendezvous("the master sent an unusable list of members".into());
         let rank = rank.ok_or_else(unusable)?;
         let membership = Membership::new(view, rank, config.min_ranks, config.heartbeat_timeout);
         let (sender, commands) = mpsc::channel();
-        let channel = (sender, board.waker().map_err(refused("create a waker"))?);
+        let channel = (sender, endpoint.waker().map_err(refused("create a waker"))?);
         let place = (membership.view.clone(), rank);
-        let node = Arc::new(Node::new(config, board.credentials, place, channel));
+        let node = Arc::new(Node::new(config, endpoint.credentials, place, channel));
         let driver = Driver {
             node: node.clone(),
             commands,
-            board,
+            endpoint,
             membership,
             peers: Peers::default(),
-            lobby: Lobby::default(),
+            join_queue: JoinQueue::default(),
             clock: Clock::start(),
             has_linked: false,
         };
@@ -73,10 +73,10 @@ impl Drop for ControlThread {
 struct Driver {
     node: Arc<Node>,
     commands: Receiver<Command>,
-    board: Switchboard,
+    endpoint: Endpoint,
     membership: Membership,
     peers: Peers,
-    lobby: Lobby,
+    join_queue: JoinQueue,
     clock: Clock,
     /// Whether this process has ever reached all the members that it watches.
     has_linked: bool,
@@ -88,10 +88,10 @@ impl Driver {
         self.act();
         while self.membership.halted.is_none() {
             let timeout = self.peers.next_redial().map_or(tick, |soon| soon.min(tick));
-            for event in self.board.wait(timeout) {
+            for event in self.endpoint.wait(timeout) {
                 self.on_event(event);
             }
-            self.handle(Input::Joiners(self.lobby.joiners()));
+            self.handle(Input::Joiners(self.join_queue.joiners()));
             while let Ok(command) = self.commands.try_recv() {
                 self.on_command(command);
             }
@@ -111,7 +111,7 @@ impl Driver {
             Command::Survey(round) => self.report(round),
             Command::Listen(listeners) => {
                 for listener in listeners {
-                    if let Err(error) = self.board.listen(listener) {
+                    if let Err(error) = self.endpoint.listen(listener) {
                         tracing::debug!("could not take over the master port: {error}");
                     }
                 }
@@ -119,35 +119,37 @@ impl Driver {
         }
     }
 
-    fn on_event(&mut self, event: Event) {
+    fn on_event(&mut self, event: NetEvent) {
         match event {
-            Event::Opened(line, Purpose::Control(caller)) => {
-                let id = self.peers.opened(line, caller);
+            NetEvent::Opened(connection, Purpose::Control(dialler)) => {
+                let id = self.peers.opened(connection, dialler);
                 self.handle(Input::Linked(id));
             }
-            Event::Opened(line, Purpose::Data(key)) => self.deliver(line, key),
-            Event::Opened(line, Purpose::Join(application)) => {
+            NetEvent::Opened(connection, Purpose::Data(key)) => self.deliver(connection, key),
+            NetEvent::Opened(connection, Purpose::Join(request)) => {
                 let group = (&self.membership, self.node.config.min_ranks.is_some());
-                self.lobby
-                    .arrive((line, application), group, &mut self.board);
+                self.join_queue
+                    .arrive((connection, request), group, &mut self.endpoint);
             }
-            Event::Opened(line, Purpose::Announce(_)) => self.board.close(line),
-            Event::Frame(line, frame) => {
-                match (self.peers.member_on(line), frame::decode(&frame)) {
-                    (None, _) => self.lobby.asked(line, &mut self.board),
+            NetEvent::Opened(connection, Purpose::Announce(_)) => self.endpoint.close(connection),
+            NetEvent::Frame(connection, frame) => {
+                match (self.peers.member_on(connection), frame::decode(&frame)) {
+                    (None, _) => self.join_queue.asked(connection, &mut self.endpoint),
                     (Some(id), Some(Packet::Membership(message))) => {
                         self.handle(Input::Received(id, message));
                     }
                     (Some(_), Some(Packet::Report(report))) => self.on_report(report),
-                    (Some(_), Some(Packet::Release)) => self.peers.released(line, &mut self.board),
+                    (Some(_), Some(Packet::Release)) => {
+                        self.peers.released(connection, &mut self.endpoint)
+                    }
                     (Some(_), None) => {
                         tracing::debug!("ignored a control frame that makes no sense")
                     }
                 }
             }
-            Event::Closed(line, trouble) => {
-                self.lobby.closed(line);
-                if let Some((id, ending)) = self.peers.closed(line, &trouble) {
+            NetEvent::Closed(connection, error) => {
+                self.join_queue.closed(connection);
+                if let Some((id, ending)) = self.peers.closed(connection, &error) {
                     self.on_ending(id, ending);
                 }
             }
@@ -171,8 +173,8 @@ impl Driver {
     }
 
     /// Keeps a data link for its lane. It may be for a generation not yet heard of here.
-    fn deliver(&mut self, line: Line, key: LinkKey) {
-        if let Some(stream) = self.board.detach(line)
+    fn deliver(&mut self, connection: ConnectionId, key: LinkKey) {
+        if let Some(stream) = self.endpoint.detach(connection)
             && key.generation >= self.membership.view.generation
         {
             let mut state = self.node.state();
@@ -215,7 +217,7 @@ impl Driver {
         self.node.publish(&state, false);
         drop(state);
         self.peers
-            .send(None, &Packet::Report(report), &mut self.board);
+            .send(None, &Packet::Report(report), &mut self.endpoint);
         self.report(round);
     }
 
@@ -224,16 +226,17 @@ impl Driver {
     fn act(&mut self) {
         self.send_outputs();
         let group = &self.membership;
-        self.lobby.dispatch(group, &mut self.board);
+        self.join_queue.dispatch(group, &mut self.endpoint);
         let watched: Vec<_> = group.watched().collect();
-        let is_linked = self.peers.maintain(&watched, &mut self.board);
+        let is_linked = self.peers.maintain(&watched, &mut self.endpoint);
         self.has_linked |= is_linked;
 
         let mut state = self.node.state();
         let generation = group.view.generation;
         if state.view.generation != generation {
             tracing::debug!(generation, rank = group.rank, "the group has a new view");
-            self.peers.release_outsiders(&group.view, &mut self.board);
+            self.peers
+                .release_outsiders(&group.view, &mut self.endpoint);
             state.mailbox.retain(|key, _| key.generation >= generation);
             state.reports.clear();
         }
@@ -252,16 +255,16 @@ impl Driver {
     fn send_outputs(&mut self) {
         for (to, message) in self.membership.take_outputs() {
             let packet = Packet::Membership(message);
-            self.peers.send(to, &packet, &mut self.board);
+            self.peers.send(to, &packet, &mut self.endpoint);
         }
     }
 
     /// Lets peers close first: closing with their heartbeats unread could discard the goodbye.
     fn say_farewell(&mut self) {
-        self.board.stop_listening();
+        self.endpoint.stop_listening();
         let deadline = Instant::now() + FAREWELL_TIMEOUT;
         loop {
-            self.peers.release_all(&mut self.board);
+            self.peers.release_all(&mut self.endpoint);
             let group = &self.membership;
             let mut ranks = self.peers.members().filter_map(|id| group.view.rank_of(id));
             let remaining = deadline.saturating_duration_since(Instant::now());
@@ -269,7 +272,7 @@ impl Driver {
                 return;
             }
             drop(ranks);
-            for event in self.board.wait(remaining) {
+            for event in self.endpoint.wait(remaining) {
                 self.on_event(event);
             }
             self.send_outputs();

@@ -80,7 +80,7 @@ pub(crate) enum Failure {
 
 /// A frame to a process that has asked to join. Its own frames are empty, and ask for news.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Admission {
+pub(crate) enum JoinReply {
     Start(View),
     /// Stay on the line. The text says what for.
     Wait(String),

@@ -5,7 +5,7 @@
 mod clock;
 mod detector;
 mod driver;
-mod lobby;
+mod join_queue;
 mod membership;
 mod message;
 mod node;
@@ -16,7 +16,7 @@ mod tests;
 mod view;
 
 pub(crate) use driver::ControlThread;
-pub(crate) use message::{Admission, Failure, Fate, MAX_TEXT};
+pub(crate) use message::{Failure, Fate, JoinReply, MAX_TEXT};
 pub(crate) use node::{Command, LaneRecord, Node};
 pub(crate) use report::{History, Report, Survey};
-pub(crate) use view::{Application, MAX_HOST_NAME, MAX_RANKS, Member, MemberId, View, list_ranks};
+pub(crate) use view::{JoinRequest, MAX_HOST_NAME, MAX_RANKS, Member, MemberId, View, list_ranks};

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{Member, MemberId, View, message::Packet};
-use crate::net::{Line, Purpose, Switchboard, Trouble, frame};
+use crate::net::{ConnectionError, ConnectionId, Endpoint, Purpose, frame};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
 /// How long a released connection is kept for its other end to read the last words and close it.
@@ -34,20 +34,20 @@ struct Peer {
 
 #[derive(Default)]
 pub(super) struct Peers {
-    lines: BTreeMap<Line, Peer>,
+    connections: BTreeMap<ConnectionId, Peer>,
     /// Members not to dial again before this time.
     resting: BTreeMap<MemberId, Instant>,
 }
 
 impl Peers {
-    pub fn member_on(&self, line: Line) -> Option<MemberId> {
-        self.lines.get(&line).map(|peer| peer.id)
+    pub fn member_on(&self, connection: ConnectionId) -> Option<MemberId> {
+        self.connections.get(&connection).map(|peer| peer.id)
     }
 
-    /// Gives the member at the other end. `caller` counts only if this end did not dial.
-    pub fn opened(&mut self, line: Line, caller: MemberId) -> MemberId {
-        let peer = self.lines.entry(line).or_insert(Peer {
-            id: caller,
+    /// Gives the member at the other end. `dialler` counts only if this end did not dial.
+    pub fn opened(&mut self, connection: ConnectionId, dialler: MemberId) -> MemberId {
+        let peer = self.connections.entry(connection).or_insert(Peer {
+            id: dialler,
             dialled: false,
             stage: Stage::Open,
         });
@@ -56,89 +56,93 @@ impl Peers {
     }
 
     /// Gives the member at the other end, if the way the connection ended suggests that it is gone.
-    pub fn closed(&mut self, line: Line, trouble: &Trouble) -> Option<(MemberId, Ending)> {
-        let peer = self.forget(line)?;
+    pub fn closed(
+        &mut self,
+        connection: ConnectionId,
+        error: &ConnectionError,
+    ) -> Option<(MemberId, Ending)> {
+        let peer = self.forget(connection)?;
         let ending = match peer.stage {
-            Stage::Dialling if trouble.proves_absence() => Ending::Refused,
-            Stage::Open if trouble.is_hang_up() => Ending::Closed,
-            Stage::Open if trouble.is_reset() => Ending::Reset,
+            Stage::Dialling if error.proves_absence() => Ending::Refused,
+            Stage::Open if error.is_hang_up() => Ending::Closed,
+            Stage::Open if error.is_reset() => Ending::Reset,
             _ => return None,
         };
         Some((peer.id, ending))
     }
 
     /// The other end has released the connection, and waits for this end to close it.
-    pub fn released(&mut self, line: Line, board: &mut Switchboard) {
-        self.forget(line);
-        board.close(line);
+    pub fn released(&mut self, connection: ConnectionId, endpoint: &mut Endpoint) {
+        self.forget(connection);
+        endpoint.close(connection);
     }
 
-    fn forget(&mut self, line: Line) -> Option<Peer> {
-        let peer = self.lines.remove(&line)?;
+    fn forget(&mut self, connection: ConnectionId) -> Option<Peer> {
+        let peer = self.connections.remove(&connection)?;
         self.resting.insert(peer.id, Instant::now() + REDIAL_DELAY);
         Some(peer)
     }
 
     /// Sends on every open connection to one member, or to all.
-    pub fn send(&self, to: Option<MemberId>, packet: &Packet, board: &mut Switchboard) {
+    pub fn send(&self, to: Option<MemberId>, packet: &Packet, endpoint: &mut Endpoint) {
         let frame = frame::encode(packet);
-        for (&line, peer) in &self.lines {
+        for (&connection, peer) in &self.connections {
             if peer.stage == Stage::Open && to.is_none_or(|id| id == peer.id) {
-                board.send(line, &frame);
+                endpoint.send(connection, &frame);
             }
         }
     }
 
     /// Dials the wanted members and lets go of others that this end dialled. Says whether all the
     /// wanted are connected.
-    pub fn maintain(&mut self, wanted: &[&Member], board: &mut Switchboard) -> bool {
+    pub fn maintain(&mut self, wanted: &[&Member], endpoint: &mut Endpoint) -> bool {
         let now = Instant::now();
         self.resting.retain(|_, until| *until > now);
         // A call in progress is let finish: hanging up on it would look like a death.
         let unwanted = |peer: &Peer| peer.dialled && wanted.iter().all(|m| m.id != peer.id);
-        self.release_if(board, unwanted);
-        self.lines.retain(|&line, peer| {
+        self.release_if(endpoint, unwanted);
+        self.connections.retain(|&connection, peer| {
             let expired = matches!(peer.stage, Stage::Released(since) if now > since + LINGER);
             if expired {
-                board.close(line);
+                endpoint.close(connection);
             }
             !expired
         });
         let mut all_open = true;
         for member in wanted {
             let mut own = self
-                .lines
+                .connections
                 .values()
                 .filter(|p| p.dialled && p.id == member.id);
             let stage = own.find(|p| !matches!(p.stage, Stage::Released(_)));
             let stage = stage.map(|peer| peer.stage);
             all_open &= stage == Some(Stage::Open);
             if stage.is_none() && !self.resting.contains_key(&member.id) {
-                let purpose = Purpose::Control(board.credentials.id);
+                let purpose = Purpose::Control(endpoint.credentials.id);
                 let peer = Peer {
                     id: member.id,
                     dialled: true,
                     stage: Stage::Dialling,
                 };
-                let line = board.dial(member.address, Some(member.id), purpose);
-                self.lines.insert(line, peer);
+                let connection = endpoint.dial(member.address, Some(member.id), purpose);
+                self.connections.insert(connection, peer);
             }
         }
         all_open
     }
 
-    pub fn release_outsiders(&mut self, view: &View, board: &mut Switchboard) {
-        self.release_if(board, |peer| view.rank_of(peer.id).is_none());
+    pub fn release_outsiders(&mut self, view: &View, endpoint: &mut Endpoint) {
+        self.release_if(endpoint, |peer| view.rank_of(peer.id).is_none());
     }
 
-    pub fn release_all(&mut self, board: &mut Switchboard) {
-        self.release_if(board, |_| true);
+    pub fn release_all(&mut self, endpoint: &mut Endpoint) {
+        self.release_if(endpoint, |_| true);
     }
 
-    fn release_if(&mut self, board: &mut Switchboard, condition: impl Fn(&Peer) -> bool) {
-        for (&line, peer) in &mut self.lines {
+    fn release_if(&mut self, endpoint: &mut Endpoint, condition: impl Fn(&Peer) -> bool) {
+        for (&connection, peer) in &mut self.connections {
             if peer.stage == Stage::Open && condition(peer) {
-                board.send(line, &frame::encode(&Packet::Release));
+                endpoint.send(connection, &frame::encode(&Packet::Release));
                 peer.stage = Stage::Released(Instant::now());
             }
         }
@@ -150,6 +154,6 @@ impl Peers {
     }
 
     pub fn members(&self) -> impl Iterator<Item = MemberId> {
-        self.lines.values().map(|peer| peer.id)
+        self.connections.values().map(|peer| peer.id)
     }
 }

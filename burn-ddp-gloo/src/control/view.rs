@@ -23,7 +23,7 @@ pub(crate) struct Member {
 
 /// What a process says of itself when it asks to join.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Application {
+pub(crate) struct JoinRequest {
     pub member: Member,
     pub rank: usize,
     pub world_size: usize,

@@ -18,7 +18,7 @@ pub(super) enum Launcher {
     IndexedJob,
 }
 
-pub(super) struct Place {
+pub(super) struct RankInfo {
     pub rank: usize,
     pub world_size: usize,
     pub local_rank: Option<usize>,
@@ -103,7 +103,7 @@ impl Launcher {
         ancestors.iter().take_while(shares_rank).count()
     }
 
-    pub fn place(self, variables: &Variables) -> Result<Place> {
+    pub fn rank_info(self, variables: &Variables) -> Result<RankInfo> {
         let names = self.names();
         let required = |name, advice: String| {
             let missing = || variables.error(name, advice);
@@ -136,7 +136,7 @@ impl Launcher {
             Self::Slurm => slurm_hosts(variables)?.is_some_and(|(_, is_alone)| is_alone),
             _ => variables.count(names.local_size)? == Some(world_size),
         };
-        Ok(Place {
+        Ok(RankInfo {
             rank,
             world_size,
             local_rank,

@@ -5,7 +5,7 @@ mod address_file;
 mod ancestry;
 mod host_list;
 mod launcher;
-mod meeting;
+mod master;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -45,15 +45,15 @@ fn read(variables: &Variables, ancestors: &dyn Fn() -> Vec<Ancestor>) -> Result<
     let mut config = GroupConfig::single();
     match Launcher::innermost(variables, ancestors) {
         Some(launcher) => {
-            let place = launcher.place(variables)?;
-            config.rank = place.rank;
-            config.world_size = place.world_size;
-            config.local_rank = place.local_rank;
-            if place.world_size > 1 {
-                meeting::arrange(
+            let info = launcher.rank_info(variables)?;
+            config.rank = info.rank;
+            config.world_size = info.world_size;
+            config.local_rank = info.local_rank;
+            if info.world_size > 1 {
+                master::configure(
                     &mut config,
                     launcher,
-                    place.is_one_host,
+                    info.is_one_host,
                     variables,
                     ancestors,
                 )?;

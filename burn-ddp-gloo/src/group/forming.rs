@@ -39,18 +39,23 @@ impl Group {
                 "the world size is {world_size}, and must be from 1 to {MAX_RANKS}"
             )));
         }
-        let door = bind((Ipv4Addr::LOCALHOST, 0).into()).map_err(refused("listen on loopback"))?;
-        let port = door.local_addr().map_err(refused("find a port"))?.port();
+        let master_listener =
+            bind((Ipv4Addr::LOCALHOST, 0).into()).map_err(refused("listen on loopback"))?;
+        let port = master_listener
+            .local_addr()
+            .map_err(refused("find a port"))?
+            .port();
         let secret: u128 = random().map_err(refused("make a secret"))?;
         let subscriber = tracing::dispatcher::get_default(Clone::clone);
-        let mut door = Some(door);
+        let mut master_listener = Some(master_listener);
         std::thread::scope(|scope| {
             let start = |rank| {
                 let config = GroupConfig::new(rank, world_size, "127.0.0.1", port);
                 let config = configure(config.with_secret(format!("{secret:x}")));
-                let (door, subscriber) = (door.take(), &subscriber);
-                let connect =
-                    move || crate::system::report_to(subscriber, || Self::connect(config, door));
+                let (master_listener, subscriber) = (master_listener.take(), &subscriber);
+                let connect = move || {
+                    crate::system::report_to(subscriber, || Self::connect(config, master_listener))
+                };
                 std::thread::Builder::new().spawn_scoped(scope, connect)
             };
             let threads: Vec<_> = (0..world_size).map(start).collect();
@@ -62,13 +67,16 @@ impl Group {
         })
     }
 
-    pub(crate) fn connect(config: GroupConfig, door: Option<TcpListener>) -> Result<Self> {
-        let seat = Arc::new(rendezvous::join(config, door)?);
-        let state = seat.control.node.state();
+    pub(crate) fn connect(
+        config: GroupConfig,
+        master_listener: Option<TcpListener>,
+    ) -> Result<Self> {
+        let session = Arc::new(rendezvous::join(config, master_listener)?);
+        let state = session.control.node.state();
         let roster = Roster::whole(state.view.clone(), state.rank);
         drop(state);
         let joined_late = roster.view.generation > 0;
-        let core = Core::new(seat, Arc::new(roster), joined_late);
+        let core = Core::new(session, Arc::new(roster), joined_late);
         match core.open_lane() {
             Err(error) if core.should_regroup_after(&error) => core.regroup()?,
             // It stood for a faster rank, which has ended it already. The first call says so.
@@ -124,7 +132,11 @@ impl Group {
                 members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
                 rank,
             };
-            let core = Core::new(self.core.seat.clone(), Arc::new(roster), self.joined_late());
+            let core = Core::new(
+                self.core.session.clone(),
+                Arc::new(roster),
+                self.joined_late(),
+            );
             core.open_lane()?;
             Ok(Some(Self::owning(core)))
         })

@@ -19,7 +19,7 @@ use crate::{
     call::Label,
     control::{Failure, Fate, Node},
     lane::{Caller, Lane, Roster},
-    rendezvous::Seat,
+    rendezvous::Session,
     system::{lock, panic_text},
 };
 use queue::Queue;
@@ -59,23 +59,23 @@ struct Core {
     joined_late: bool,
     /// Only locked by whoever has the queue's turn. Absent after a failed attempt to make it.
     lane: Mutex<Option<Lane>>,
-    seat: Arc<Seat>,
+    session: Arc<Session>,
 }
 
 impl Core {
-    fn new(seat: Arc<Seat>, roster: Arc<Roster>, joined_late: bool) -> Self {
+    fn new(session: Arc<Session>, roster: Arc<Roster>, joined_late: bool) -> Self {
         Self {
             queue: Arc::default(),
             roster: Mutex::new(roster),
             link: Mutex::new(LinkKind::Tcp),
             joined_late,
             lane: Mutex::new(None),
-            seat,
+            session,
         }
     }
 
     fn node(&self) -> &Arc<Node> {
-        &self.seat.control.node
+        &self.session.control.node
     }
 
     fn roster(&self) -> Arc<Roster> {

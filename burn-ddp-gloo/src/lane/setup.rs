@@ -15,7 +15,7 @@ use crate::{
     call::Header,
     element::DataType,
     link::{Link, Segment, SharedLink, TcpLink, Ticket},
-    net::{Event, LinkKey, Purpose, Switchboard},
+    net::{Endpoint, LinkKey, NetEvent, Purpose},
     system::{refused, warn},
 };
 
@@ -49,20 +49,21 @@ impl Waiter {
         const PAUSE: Duration = Duration::from_millis(20);
         let member = self.roster.member(peer);
         let purpose = Purpose::Data(self.key(self.roster.rank, direct));
-        let board = Switchboard::new(self.node.credentials);
-        let mut board = board.map_err(|error| Stop::Local(refused("create a poll")(error)))?;
+        let endpoint = Endpoint::new(self.node.credentials);
+        let mut endpoint =
+            endpoint.map_err(|error| Stop::Local(refused("create a poll")(error)))?;
         let started = Instant::now();
-        board.dial(member.address, Some(member.id), purpose.clone());
+        endpoint.dial(member.address, Some(member.id), purpose.clone());
         while started.elapsed() / 2 < self.node.config.heartbeat_timeout {
-            match board.wait(PAUSE).pop() {
-                Some(Event::Opened(line, _)) => {
-                    return self.adopt(board.detach(line).ok_or(Stop::Broken(peer))?);
+            match endpoint.wait(PAUSE).pop() {
+                Some(NetEvent::Opened(connection, _)) => {
+                    return self.adopt(endpoint.detach(connection).ok_or(Stop::Broken(peer))?);
                 }
-                Some(Event::Closed(_, trouble)) if trouble.proves_absence() => break,
-                Some(Event::Closed(_, trouble)) => {
-                    tracing::debug!("dialling {} again: {trouble}", member.address);
+                Some(NetEvent::Closed(_, error)) if error.proves_absence() => break,
+                Some(NetEvent::Closed(_, error)) => {
+                    tracing::debug!("dialling {} again: {error}", member.address);
                     std::thread::sleep(PAUSE);
-                    board.dial(member.address, Some(member.id), purpose.clone());
+                    endpoint.dial(member.address, Some(member.id), purpose.clone());
                 }
                 _ => {}
             }

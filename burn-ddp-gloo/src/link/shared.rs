@@ -19,19 +19,19 @@ const PREAMBLE: usize = 4096;
 
 /// A cache line of its own, and the one that is prefetched with it.
 #[repr(C, align(128))]
-struct Line<T>(T);
+struct CacheLine<T>(T);
 
 #[repr(C)]
 struct Counters {
-    written: Line<AtomicU64>,
-    read: Line<AtomicU64>,
-    reader_asleep: Line<AtomicU32>,
-    writer_asleep: Line<AtomicU32>,
+    written: CacheLine<AtomicU64>,
+    read: CacheLine<AtomicU64>,
+    reader_asleep: CacheLine<AtomicU32>,
+    writer_asleep: CacheLine<AtomicU32>,
 }
 
 #[repr(C)]
 struct Preamble {
-    token: Line<[u8; TOKEN_BYTES]>,
+    token: CacheLine<[u8; TOKEN_BYTES]>,
     rings: [Counters; 2],
 }
 
@@ -123,7 +123,7 @@ impl SharedLink {
     }
 }
 
-fn take_flag(asleep: &Line<AtomicU32>) -> bool {
+fn take_flag(asleep: &CacheLine<AtomicU32>) -> bool {
     asleep.0.load(SeqCst) != 0 && asleep.0.swap(0, SeqCst) != 0
 }
 

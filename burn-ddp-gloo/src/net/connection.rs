@@ -9,7 +9,7 @@ use std::{
 use mio::{Interest, Registry, Token, net::TcpStream};
 
 use super::{
-    Event, Line, Purpose,
+    ConnectionId, NetEvent, Purpose,
     frame::{self, FrameReader, MAX_FRAME, MAX_HANDSHAKE_FRAME},
     handshake::{Handshake, Rejection},
 };
@@ -17,12 +17,12 @@ use crate::link::attempt;
 
 /// Why a connection ended.
 #[derive(Debug)]
-pub(crate) enum Trouble {
+pub(crate) enum ConnectionError {
     Io(io::Error),
     Rejected(Rejection),
 }
 
-impl Trouble {
+impl ConnectionError {
     /// Whether the process that was called is certainly not at that address any more.
     pub fn proves_absence(&self) -> bool {
         match self {
@@ -46,7 +46,7 @@ impl Trouble {
     }
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for ConnectionError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::InvalidData => Self::Rejected(Rejection::NotOurProtocol),
@@ -55,7 +55,7 @@ impl From<io::Error> for Trouble {
     }
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for ConnectionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Io(error) => error.fmt(f),
@@ -71,7 +71,7 @@ pub(super) struct Connection {
     /// Present until the peer has proved itself.
     pub handshake: Option<Handshake>,
     pub outbox: Vec<u8>,
-    line: Line,
+    id: ConnectionId,
     connecting: bool,
     reader: FrameReader,
     interest: Interest,
@@ -84,19 +84,19 @@ impl Connection {
         mut stream: TcpStream,
         handshake: Handshake,
         greeting: Vec<u8>,
-        line: Line,
+        id: ConnectionId,
         registry: &Registry,
     ) -> io::Result<Self> {
         let dialled = !greeting.is_empty();
         let interest = interest(dialled);
-        registry.register(&mut stream, Token(line), interest)?;
+        registry.register(&mut stream, Token(id), interest)?;
         Ok(Self {
             stream,
             started: Instant::now(),
             dialled,
             handshake: Some(handshake),
             outbox: greeting,
-            line,
+            id,
             connecting: dialled,
             reader: FrameReader::default(),
             interest,
@@ -105,18 +105,26 @@ impl Connection {
     }
 
     /// Does all that can be done without waiting.
-    pub fn advance(&mut self, registry: &Registry, events: &mut Vec<Event>) -> Result<(), Trouble> {
+    pub fn advance(
+        &mut self,
+        registry: &Registry,
+        events: &mut Vec<NetEvent>,
+    ) -> Result<(), ConnectionError> {
         let outcome = self.exchange(registry, events);
         // The system reports a reset once. If a write got it, reading sees an orderly end.
-        outcome.map_err(|trouble| match self.write_error.take() {
-            Some(error) if trouble.is_hang_up() && error.kind() != io::ErrorKind::BrokenPipe => {
-                Trouble::Io(error)
+        outcome.map_err(|cause| match self.write_error.take() {
+            Some(error) if cause.is_hang_up() && error.kind() != io::ErrorKind::BrokenPipe => {
+                ConnectionError::Io(error)
             }
-            _ => trouble,
+            _ => cause,
         })
     }
 
-    fn exchange(&mut self, registry: &Registry, events: &mut Vec<Event>) -> Result<(), Trouble> {
+    fn exchange(
+        &mut self,
+        registry: &Registry,
+        events: &mut Vec<NetEvent>,
+    ) -> Result<(), ConnectionError> {
         if self.connecting {
             if let Some(error) = self.stream.take_error()? {
                 return Err(error.into());
@@ -134,7 +142,7 @@ impl Connection {
         loop {
             let Some(handshake) = &mut self.handshake else {
                 while let Some(frame) = self.reader.read(&mut self.stream, MAX_FRAME)? {
-                    events.push(Event::Frame(self.line, frame));
+                    events.push(NetEvent::Frame(self.id, frame));
                 }
                 return Ok(());
             };
@@ -145,10 +153,10 @@ impl Connection {
             // Set here, once the connection is known to be up.
             let _ = self.stream.set_nodelay(true);
             self.flush(registry);
-            if let Some(purpose) = outcome.map_err(Trouble::Rejected)? {
+            if let Some(purpose) = outcome.map_err(ConnectionError::Rejected)? {
                 self.handshake = None;
                 let carries_frames = !matches!(purpose, Purpose::Data(_));
-                events.push(Event::Opened(self.line, purpose));
+                events.push(NetEvent::Opened(self.id, purpose));
                 if !carries_frames {
                     return Ok(());
                 }
@@ -174,7 +182,7 @@ impl Connection {
             }
         }
         let wanted = interest(!self.outbox.is_empty());
-        let token = Token(self.line);
+        let token = Token(self.id);
         if wanted != self.interest && registry.reregister(&mut self.stream, token, wanted).is_ok() {
             self.interest = wanted;
         }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::frame;
 use crate::{
     GroupConfig,
-    control::{Application, MemberId},
+    control::{JoinRequest, MemberId},
 };
 
 const MAGIC: &[u8; 8] = b"burn-ddp";
@@ -40,7 +40,7 @@ pub(crate) struct LinkKey {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
     /// A process asks to become a member.
-    Join(Application),
+    Join(JoinRequest),
     /// A member tells whoever holds the master address that the job is running, and where.
     Announce(SocketAddr),
     /// Heartbeats and news, from this member.
@@ -51,7 +51,7 @@ pub(crate) enum Purpose {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Request {
     /// The member that the caller means to reach, since ports get reused.
-    callee: Option<MemberId>,
+    target: Option<MemberId>,
     purpose: Purpose,
 }
 
@@ -117,14 +117,14 @@ impl Handshake {
     }
 
     /// Also writes the first frame to `out`.
-    pub fn calling(
+    pub fn dialling(
         credentials: Credentials,
         nonce: Nonce,
-        (callee, purpose): (Option<MemberId>, Purpose),
+        (target, purpose): (Option<MemberId>, Purpose),
         out: &mut Vec<u8>,
     ) -> Self {
         let mut handshake = Self::listening(credentials, nonce);
-        handshake.request = Some(Request { callee, purpose });
+        handshake.request = Some(Request { target, purpose });
         handshake.greet(out);
         handshake
     }
@@ -144,7 +144,7 @@ impl Handshake {
             Some(request) => {
                 let id = frame::decode(body.ok_or(Rejection::OtherJob)?);
                 let id = id.ok_or(Rejection::NotOurProtocol)?;
-                (request.callee, id, request.purpose.clone())
+                (request.target, id, request.purpose.clone())
             }
             None => {
                 let Some(body) = body else {
@@ -153,7 +153,7 @@ impl Handshake {
                 };
                 let request: Request = frame::decode(body).ok_or(Rejection::NotOurProtocol)?;
                 self.prove(&peer_nonce, &frame::encode(&self.credentials.id), out);
-                (request.callee, self.credentials.id, request.purpose)
+                (request.target, self.credentials.id, request.purpose)
             }
         };
         match wanted {
@@ -188,9 +188,9 @@ impl Handshake {
     }
 
     /// The role keeps a proof from being reflected, and the nonces from being replayed.
-    fn proof(&self, by_caller: bool, nonces: [&Nonce; 2], body: &[u8]) -> blake3::Hash {
+    fn proof(&self, by_dialler: bool, nonces: [&Nonce; 2], body: &[u8]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.credentials.key);
-        hasher.update(&[u8::from(by_caller)]);
+        hasher.update(&[u8::from(by_dialler)]);
         hasher.update(nonces[0]).update(nonces[1]).update(body);
         hasher.finalize()
     }

@@ -3,12 +3,12 @@
 
 pub(crate) mod address;
 mod connection;
+mod endpoint;
 pub(crate) mod frame;
 pub(crate) mod handshake;
-mod switchboard;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use connection::Trouble;
+pub(crate) use connection::ConnectionError;
+pub(crate) use endpoint::{ConnectionId, Endpoint, NetEvent};
 pub(crate) use handshake::{Credentials, LinkKey, Purpose};
-pub(crate) use switchboard::{Event, Line, Switchboard};

@@ -84,7 +84,7 @@ fn shake(
     let (request, mut flight) = ((Some(0), Purpose::Control(1)), Vec::new());
     let mut ends = [
         Handshake::listening(credentials(0), nonces[0]),
-        Handshake::calling(credentials(1), nonces[1], request, &mut flight),
+        Handshake::dialling(credentials(1), nonces[1], request, &mut flight),
     ];
     let mut outcomes = [Ok(None), Ok(None)];
     for turn in 0..4 {
@@ -130,10 +130,10 @@ fn a_proof_cannot_be_guessed_replayed_or_reflected() {
     let replayed = shake(["secret"; 2], rng, |turn, _| recorded[turn].clone());
     assert_eq!(replayed, [REFUSED; 2]);
 
-    let mut callers_own = Vec::new();
+    let mut diallers_own = Vec::new();
     let [_, reflected] = shake(["secret"; 2], rng, |turn, flight| match turn % 2 {
-        0 => std::mem::replace(&mut callers_own, flight),
-        _ => std::mem::take(&mut callers_own),
+        0 => std::mem::replace(&mut diallers_own, flight),
+        _ => std::mem::take(&mut diallers_own),
     });
     assert_eq!(reflected, REFUSED);
 }

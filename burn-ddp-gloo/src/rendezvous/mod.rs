@@ -1,8 +1,8 @@
 //! How a process becomes a member: by founding the group as rank 0, or by applying to it.
 
-mod applicant;
-mod doorkeeper;
-mod gathering;
+mod client;
+mod server;
+mod takeover;
 #[cfg(test)]
 mod tests;
 
@@ -12,31 +12,31 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use doorkeeper::Doorkeeper;
+pub(crate) use takeover::MasterTakeover;
 
 use crate::{
     Error, GroupConfig, Result,
     call::shorten,
-    control::{Application, ControlThread, MAX_HOST_NAME, MAX_RANKS, Member, View},
-    net::{Credentials, Switchboard, address::Master},
+    control::{ControlThread, JoinRequest, MAX_HOST_NAME, MAX_RANKS, Member, View},
+    net::{Credentials, Endpoint, address::Master},
     system::{host_key, host_name, random, refused},
 };
-use applicant::Applicant;
+use client::RendezvousClient;
 
 /// A process's place in its group. Dropping it leaves politely.
-pub(crate) struct Seat {
+pub(crate) struct Session {
     // Stops first, as it needs the control thread.
-    _doorkeeper: Option<Doorkeeper>,
+    _takeover: Option<MasterTakeover>,
     pub control: ControlThread,
 }
 
-/// Blocks until this process is a member. `door` is the master port, if it is already bound.
-pub(crate) fn join(config: GroupConfig, door: Option<TcpListener>) -> Result<Seat> {
+/// Blocks until this process is a member. `master_listener` is the master port, if it is already bound.
+pub(crate) fn join(config: GroupConfig, master_listener: Option<TcpListener>) -> Result<Session> {
     validate(&config)?;
     let started = Instant::now();
     let id = random().map_err(refused("choose a member id"))?;
-    let board = Switchboard::new(Credentials::new(&config, id));
-    let mut board = board.map_err(refused("create a poll"))?;
+    let endpoint = Endpoint::new(Credentials::new(&config, id));
+    let mut endpoint = endpoint.map_err(refused("create a poll"))?;
     let host = shorten(&host_name(), MAX_HOST_NAME).to_owned();
     let mut member = Member {
         id,
@@ -47,9 +47,9 @@ pub(crate) fn join(config: GroupConfig, door: Option<TcpListener>) -> Result<Sea
     };
     let has_address = config.master_port != 0 || config.address_book.is_some();
     if config.world_size == 1 && !(has_address && config.min_ranks.is_some()) {
-        return Ok(Seat {
-            _doorkeeper: None,
-            control: ControlThread::start(config, board, View::new(0, vec![member]))?,
+        return Ok(Session {
+            _takeover: None,
+            control: ControlThread::start(config, endpoint, View::new(0, vec![member]))?,
         });
     }
     if !has_address {
@@ -67,20 +67,20 @@ pub(crate) fn join(config: GroupConfig, door: Option<TcpListener>) -> Result<Sea
              MASTER_ADDR, or name this rank's own address in BURN_DDP_ADDRESS"
         ))
     })?;
-    let application = Application {
+    let request = JoinRequest {
         member,
         rank: config.rank,
         world_size: config.world_size,
         min_ranks: config.min_ranks,
     };
-    let applicant = Applicant::new(&config, &master, application, &mut board, started);
-    let (view, is_founder) = applicant.run(door)?;
-    board.listen(listener).map_err(refused("listen"))?;
-    let needs_doorkeeper = config.min_ranks.is_some() && !is_founder;
-    let control = ControlThread::start(config, board, view)?;
-    let doorkeeper = needs_doorkeeper.then(|| Doorkeeper::start(control.node.clone(), master));
-    Ok(Seat {
-        _doorkeeper: doorkeeper.transpose()?,
+    let client = RendezvousClient::new(&config, &master, request, &mut endpoint, started);
+    let (view, formed_group) = client.run(master_listener)?;
+    endpoint.listen(listener).map_err(refused("listen"))?;
+    let needs_takeover = config.min_ranks.is_some() && !formed_group;
+    let control = ControlThread::start(config, endpoint, view)?;
+    let takeover = needs_takeover.then(|| MasterTakeover::start(control.node.clone(), master));
+    Ok(Session {
+        _takeover: takeover.transpose()?,
         control,
     })
 }
@@ -131,7 +131,7 @@ fn resolve(config: &GroupConfig, started: Instant) -> Result<Master> {
 }
 
 /// The addresses at which rank 0, or whoever has taken its place, should be listening.
-fn doors(config: &GroupConfig, master: &Master) -> io::Result<Vec<SocketAddr>> {
+fn master_addresses(config: &GroupConfig, master: &Master) -> io::Result<Vec<SocketAddr>> {
     let Some(book) = &config.address_book else {
         return Ok(master.addresses.clone());
     };

@@ -6,7 +6,7 @@ use super::world::{TIMEOUT, member};
 use crate::{
     call::{Call, Kind, Signature},
     control::{
-        Admission, Failure, Fate, History, MAX_HOST_NAME, MAX_RANKS, MAX_TEXT, Member, Report,
+        Failure, Fate, History, JoinReply, MAX_HOST_NAME, MAX_RANKS, MAX_TEXT, Member, Report,
         Survey, View,
         membership::{Input, Membership},
         message::{Message, Packet, Proposal, Status, Vote},
@@ -54,9 +54,9 @@ fn samples() -> Vec<Vec<u8>> {
         lanes: [(0, history(Kind::Receive))].into(),
     });
     let packets = messages.map(Packet::Membership).into_iter().chain([report]);
-    let admission = frame::encode(&Admission::Start(view(1)));
+    let reply = frame::encode(&JoinReply::Start(view(1)));
     let frames = packets.map(|packet| frame::encode(&packet));
-    frames.chain([admission]).collect()
+    frames.chain([reply]).collect()
 }
 
 fn use_report(report: Report) {
@@ -77,7 +77,7 @@ fn no_damaged_message_makes_a_member_panic_or_pass_on_nonsense() {
         let mut machine = Membership::new(view(0), rng.usize(..3), Some(1), TIMEOUT);
         for _ in 0..4 {
             let bytes = mutate(&samples[rng.usize(..samples.len())], rng);
-            if let Some(Admission::Start(view)) = frame::decode(&bytes) {
+            if let Some(JoinReply::Start(view)) = frame::decode(&bytes) {
                 assert_eq!(view.hosts().len(), view.members.len());
             }
             let input = match frame::decode(&bytes) {

@@ -3,8 +3,8 @@
 //! The world checks all along that a generation has one view, and that no step is lost, repeated or
 //! taken from different states. Each test says who must be training in the end.
 
+mod connections;
 mod fuzz;
-mod lines;
 mod world;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -229,7 +229,7 @@ fn connections_that_the_network_resets_cost_no_rank() {
         let mut world = World::new(size, 1, rng.fork());
         world.advance_by(TICK);
         for _ in 0..3 {
-            world.lines.reset(rng.u64(..size as u64));
+            world.connections.reset(rng.u64(..size as u64));
             (0..rng.usize(..100)).for_each(|_| world.advance());
         }
         assert_eq!(settle(&mut world, TIMEOUT / 2).len(), size);
@@ -272,7 +272,7 @@ fn no_mix_of_faults_hangs_or_splits_the_group() {
                 6 if world.processes[victim].member().is_some() && world.is_awake(victim) => {
                     world.handle(victim, Input::Leave);
                 }
-                7 => world.lines.reset(victim as u64),
+                7 => world.connections.reset(victim as u64),
                 _ => world.spawn(),
             }
             victim = coverage.lie_in_wait(&mut world, rng);

@@ -10,7 +10,7 @@ use std::{
 
 use fastrand::Rng;
 
-use super::lines::Lines;
+use super::connections::Connections;
 use crate::control::{
     Member, MemberId, View,
     membership::{Input, Membership},
@@ -75,7 +75,7 @@ pub struct World {
     pub cut_until: BTreeMap<(usize, usize), Duration>,
     pub views: BTreeMap<u64, View>,
     min_ranks: usize,
-    pub lines: Lines,
+    pub connections: Connections,
     calls: BTreeMap<(u64, usize), BTreeMap<usize, Contribution>>,
     rng: Rng,
 }
@@ -98,7 +98,7 @@ impl World {
             cut_until: BTreeMap::new(),
             views: BTreeMap::new(),
             min_ranks,
-            lines: Lines::default(),
+            connections: Connections::default(),
             calls: BTreeMap::new(),
             rng,
         };
@@ -122,7 +122,7 @@ impl World {
 
     pub fn kill(&mut self, id: usize) {
         self.processes[id].phase = Phase::Dead;
-        self.lines.hang_up(id as MemberId, &mut self.rng);
+        self.connections.hang_up(id as MemberId, &mut self.rng);
     }
 
     /// Lets one thing happen, or else time pass.
@@ -156,7 +156,7 @@ impl World {
 
     fn possible_actions(&self) -> Vec<(usize, Action)> {
         let mut actions = Vec::new();
-        for (end, to, from) in self.lines.pending() {
+        for (end, to, from) in self.connections.pending() {
             let (to, from) = (to as usize, from as usize);
             let phase = self.processes[to].phase;
             let is_reading = phase == Phase::Dead || phase != Phase::Joining && self.is_awake(to);
@@ -213,7 +213,7 @@ impl World {
         match action {
             Action::Deliver(end) => {
                 let is_listening = self.processes[id].member().is_some();
-                if let Some(input) = self.lines.deliver(end, is_listening) {
+                if let Some(input) = self.connections.deliver(end, is_listening) {
                     self.handle(id, input);
                 }
             }
@@ -319,17 +319,17 @@ impl World {
         let before = machine.view.generation;
         machine.handle(self.now - process.born, input);
         for output in machine.take_outputs() {
-            self.lines.send(id, output);
+            self.connections.send(id, output);
         }
         let view = &*machine.view;
         let watched: BTreeSet<MemberId> = machine.watched().map(|member| member.id).collect();
-        self.lines.release(id, |other, dialled| {
+        self.connections.release(id, |other, dialled| {
             machine.halted.is_some()
                 || (dialled && !watched.contains(&other))
                 || (view.generation != before && view.rank_of(other).is_none())
         });
         for &other in &watched {
-            self.lines.dial_unless_linked(id, other);
+            self.connections.dial_unless_linked(id, other);
         }
         let agreed = self.views.entry(view.generation);
         assert_eq!(agreed.or_insert_with(|| view.clone()), view, "two groups");

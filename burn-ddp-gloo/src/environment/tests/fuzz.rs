@@ -75,7 +75,7 @@ proptest! {
                 prop_assert!(config.world_size == 1 || config.master_port != 0 || config.address_book.is_some());
                 prop_assert!(!config.collective_timeout.is_zero());
             }
-            Err(error) => prop_assert!(NAMES.contains(&culprit(Err(error)))),
+            Err(error) => prop_assert!(NAMES.contains(&blamed_variable(Err(error)))),
         }
     }
 

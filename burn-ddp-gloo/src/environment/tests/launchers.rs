@@ -22,7 +22,7 @@ fn nothing_set_gives_one_rank() {
 fn each_missing_variable_is_named() {
     assert_eq!(summary(read(BY_HAND)), "1/4 local ? at box port 1234");
     for name in ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"] {
-        assert_eq!(culprit(read(&format!("{BY_HAND} {name}="))), name);
+        assert_eq!(blamed_variable(read(&format!("{BY_HAND} {name}="))), name);
     }
     let message = read("MASTER_ADDR=box").unwrap_err().to_string();
     assert!(
@@ -33,8 +33,11 @@ fn each_missing_variable_is_named() {
 
 #[test]
 fn a_rank_out_of_range_is_refused() {
-    assert_eq!(culprit(read_with(&[("RANK", "4")])), "RANK");
-    assert_eq!(culprit(read_with(&[("WORLD_SIZE", "0")])), "WORLD_SIZE");
+    assert_eq!(blamed_variable(read_with(&[("RANK", "4")])), "RANK");
+    assert_eq!(
+        blamed_variable(read_with(&[("WORLD_SIZE", "0")])),
+        "WORLD_SIZE"
+    );
 }
 
 #[test]
@@ -62,7 +65,7 @@ fn slurm_host_lists() {
     }
     for list in ["n[", "n[]", "n[a-b]", "n]", ",n", "n[1-]"] {
         let config = read(&format!("{SRUN} SLURM_STEP_NODELIST={list}"));
-        assert_eq!(culprit(config), "SLURM_STEP_NODELIST");
+        assert_eq!(blamed_variable(config), "SLURM_STEP_NODELIST");
     }
 }
 
@@ -136,8 +139,14 @@ fn kubernetes() {
         summary(read(job)),
         "2/3 local ? at train-0.train port 29500"
     );
-    assert_eq!(culprit(read("JOB_COMPLETION_INDEX=2")), "WORLD_SIZE");
-    assert_eq!(culprit(read(&format!("{job} MASTER_ADDR="))), "MASTER_ADDR");
+    assert_eq!(
+        blamed_variable(read("JOB_COMPLETION_INDEX=2")),
+        "WORLD_SIZE"
+    );
+    assert_eq!(
+        blamed_variable(read(&format!("{job} MASTER_ADDR="))),
+        "MASTER_ADDR"
+    );
 
     assert_eq!(read(&format!("{BY_HAND} PET_NNODES=4")).unwrap().rank, 1);
     let two_per_pod = format!("{BY_HAND} PET_NNODES=2");

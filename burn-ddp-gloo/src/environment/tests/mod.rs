@@ -55,7 +55,7 @@ fn summary(config: Result<GroupConfig>) -> String {
     }
 }
 
-fn culprit(config: Result<GroupConfig>) -> String {
+fn blamed_variable(config: Result<GroupConfig>) -> String {
     match config {
         Err(Error::Environment { name, .. }) => name,
         other => panic!("expected an error about a variable, got {other:?}"),

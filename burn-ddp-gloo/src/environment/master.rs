@@ -15,7 +15,7 @@ const DEFAULT_PORT: u16 = 29500;
 /// Slurm steps that span hosts get one of these, which lie below the ports of outgoing connections.
 const SLURM_PORTS: std::ops::Range<u64> = 15000..29000;
 
-pub(super) fn arrange(
+pub(super) fn configure(
     config: &mut GroupConfig,
     launcher: Launcher,
     is_one_host: bool,

@@ -36,9 +36,9 @@ struct End {
 
 /// The ends of one line are neighbours, the caller's first: `end ^ 1` is the other.
 #[derive(Default)]
-pub struct Lines(Vec<End>);
+pub struct Connections(Vec<End>);
 
-impl Lines {
+impl Connections {
     /// The ends that have something to read, each with its owner and the sender.
     pub fn pending(&self) -> impl Iterator<Item = (usize, MemberId, MemberId)> {
         let ends = (0..self.0.len()).filter(|&end| !self.0[end].inbox.is_empty());
@@ -98,9 +98,9 @@ impl Lines {
     }
 
     pub fn dial_unless_linked(&mut self, from: MemberId, to: MemberId) {
-        let is_linked = self.0.chunks(2).any(|line| {
-            (line[0].owner, line[1].owner) == (from, to)
-                && matches!(line[0].stage, Stage::Opening | Stage::Open)
+        let is_linked = self.0.chunks(2).any(|connection| {
+            (connection[0].owner, connection[1].owner) == (from, to)
+                && matches!(connection[0].stage, Stage::Opening | Stage::Open)
         });
         if !is_linked {
             let end = |owner, inbox| End {

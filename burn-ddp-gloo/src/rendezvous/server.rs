@@ -8,8 +8,8 @@ use std::{
 
 use crate::{
     Error, GroupConfig, Result,
-    control::{Admission, Application, Member, View, list_ranks},
-    net::{Event, Line, Purpose, Switchboard, frame},
+    control::{JoinReply, JoinRequest, Member, View, list_ranks},
+    net::{ConnectionId, Endpoint, NetEvent, Purpose, frame},
     system::warn,
 };
 
@@ -19,63 +19,65 @@ const LINGER: Duration = Duration::from_secs(1);
 const REPUBLISH: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(50);
 
-pub(super) enum Gathered {
+pub(super) enum ServerOutcome {
     Formed(View),
     /// The job was founded long ago, and has a member at this address.
     Running(SocketAddr),
 }
 
-struct Gathering<'a> {
-    own: &'a Application,
-    board: &'a mut Switchboard,
+struct RendezvousServer<'a> {
+    own: &'a JoinRequest,
+    endpoint: &'a mut Endpoint,
     /// By rank.
-    arrived: BTreeMap<usize, (Line, Member)>,
+    arrived: BTreeMap<usize, (ConnectionId, Member)>,
 }
 
 /// `published` is what this rank has put into the address book.
-pub(super) fn gather(
+pub(super) fn serve(
     config: &GroupConfig,
-    own: &Application,
-    board: &mut Switchboard,
+    own: &JoinRequest,
+    endpoint: &mut Endpoint,
     started: Instant,
     published: Option<SocketAddr>,
-) -> Result<Gathered> {
-    let mut gathering = Gathering {
+) -> Result<ServerOutcome> {
+    let mut server = RendezvousServer {
         own,
-        board,
+        endpoint,
         arrived: BTreeMap::new(),
     };
     let (mut warned, mut published_at) = (false, Instant::now());
-    while gathering.arrived.len() + 1 < own.world_size {
+    while server.arrived.len() + 1 < own.world_size {
         let (mut problem, mut running) = (None, None);
-        let mut callers = Vec::new();
-        for event in gathering.board.wait(TICK) {
+        let mut askers = Vec::new();
+        for event in server.endpoint.wait(TICK) {
             match event {
-                Event::Opened(line, Purpose::Join(application)) => {
-                    callers.push(line);
-                    problem = problem.or(gathering.admit(line, application).err());
+                NetEvent::Opened(connection, Purpose::Join(request)) => {
+                    askers.push(connection);
+                    problem = problem.or(server.admit(connection, request).err());
                 }
-                Event::Opened(_, Purpose::Announce(address)) => running = Some(address),
-                Event::Opened(line, _) => gathering.board.close(line),
-                Event::Frame(line, _) => callers.push(line),
-                Event::Closed(line, _) => gathering.arrived.retain(|_, (on, _)| *on != line),
+                NetEvent::Opened(_, Purpose::Announce(address)) => running = Some(address),
+                NetEvent::Opened(connection, _) => server.endpoint.close(connection),
+                NetEvent::Frame(connection, _) => askers.push(connection),
+                NetEvent::Closed(connection, _) => {
+                    server.arrived.retain(|_, (on, _)| *on != connection)
+                }
             }
         }
         if let Some(address) = running {
-            gathering.board.stop_listening();
-            gathering.tell_all(&Admission::Redirect(address), callers);
-            return Ok(Gathered::Running(address));
+            server.endpoint.stop_listening();
+            server.tell_all(&JoinReply::Redirect(address), askers);
+            return Ok(ServerOutcome::Running(address));
         }
         if let Some(problem) = problem {
-            return Err(gathering.refuse(problem, callers, LINGER));
+            return Err(server.refuse(problem, askers, LINGER));
         }
-        let Some(missing) = gathering.missing() else {
+        let Some(missing) = server.missing() else {
             break;
         };
         let (waited, timeout) = (started.elapsed(), config.rendezvous_timeout);
         if waited >= timeout {
             let problem = format!("after {timeout:?}, {missing}");
-            return Err(gathering.refuse(problem, callers, Duration::ZERO));
+            return Err(server.refuse(problem, askers, Duration::ZERO));
         }
         if waited >= config.slow_warning && !std::mem::replace(&mut warned, true) {
             warn(&format!(
@@ -92,24 +94,24 @@ pub(super) fn gather(
             }
             published_at = Instant::now();
         }
-        let news = frame::encode(&Admission::Wait(missing));
-        for line in callers {
-            gathering.board.send(line, &news);
+        let reply = frame::encode(&JoinReply::Wait(missing));
+        for connection in askers {
+            server.endpoint.send(connection, &reply);
         }
     }
-    let view = gathering.view();
-    gathering.tell_all(&Admission::Start(view.clone()), Vec::new());
-    Ok(Gathered::Formed(view))
+    let view = server.view();
+    server.tell_all(&JoinReply::Start(view.clone()), Vec::new());
+    Ok(ServerOutcome::Formed(view))
 }
 
-impl Gathering<'_> {
-    fn admit(&mut self, line: Line, application: Application) -> Result<(), String> {
-        let Application {
+impl RendezvousServer<'_> {
+    fn admit(&mut self, connection: ConnectionId, request: JoinRequest) -> Result<(), String> {
+        let JoinRequest {
             member,
             rank,
             world_size,
             min_ranks,
-        } = application;
+        } = request;
         let (own, host) = (self.own, &member.host);
         let both = format!("rank 0 ({}) and rank {rank} ({host})", own.member.host);
         if world_size != own.world_size {
@@ -140,7 +142,7 @@ impl Gathering<'_> {
                 holder.host
             ));
         }
-        self.arrived.insert(rank, (line, member));
+        self.arrived.insert(rank, (connection, member));
         Ok(())
     }
 
@@ -166,8 +168,9 @@ impl Gathering<'_> {
             .collect();
         // Ranks here may have reached the master over loopback. Ranks elsewhere need the address at
         // which they reached it themselves.
-        let lines = self.arrived.values();
-        let mut reached = lines.filter_map(|(line, _)| self.board.local_address(*line));
+        let connections = self.arrived.values();
+        let mut reached =
+            connections.filter_map(|(connection, _)| self.endpoint.local_address(*connection));
         if let Some(public) = reached.find(|address| !address.ip().is_loopback()) {
             for member in members.iter_mut().filter(|m| m.address.ip().is_loopback()) {
                 member.address.set_ip(public.ip());
@@ -176,17 +179,17 @@ impl Gathering<'_> {
         View::new(0, members)
     }
 
-    fn tell_all(&mut self, answer: &Admission, mut lines: Vec<Line>) {
-        lines.extend(self.arrived.values().map(|(line, _)| line));
+    fn tell_all(&mut self, answer: &JoinReply, mut connections: Vec<ConnectionId>) {
+        connections.extend(self.arrived.values().map(|(connection, _)| connection));
         let frame = frame::encode(answer);
-        for line in lines {
-            self.board.send(line, &frame);
+        for connection in connections {
+            self.endpoint.send(connection, &frame);
         }
     }
 
-    fn refuse(&mut self, problem: String, callers: Vec<Line>, linger: Duration) -> Error {
-        let refusal = Admission::Refused(problem.clone());
-        self.tell_all(&refusal, callers);
+    fn refuse(&mut self, problem: String, askers: Vec<ConnectionId>, linger: Duration) -> Error {
+        let refusal = JoinReply::Refused(problem.clone());
+        self.tell_all(&refusal, askers);
         // Closing before they have read it could discard it.
         let started = Instant::now();
         while started.elapsed()
@@ -196,11 +199,15 @@ impl Gathering<'_> {
                 LINGER
             }
         {
-            for event in self.board.wait(TICK) {
+            for event in self.endpoint.wait(TICK) {
                 match event {
-                    Event::Opened(line, _) => self.board.send(line, &frame::encode(&refusal)),
-                    Event::Closed(line, _) => self.arrived.retain(|_, (on, _)| *on != line),
-                    Event::Frame(..) => {}
+                    NetEvent::Opened(connection, _) => {
+                        self.endpoint.send(connection, &frame::encode(&refusal))
+                    }
+                    NetEvent::Closed(connection, _) => {
+                        self.arrived.retain(|_, (on, _)| *on != connection)
+                    }
+                    NetEvent::Frame(..) => {}
                 }
             }
         }

@@ -8,14 +8,15 @@ use mio::{
 };
 
 use super::{
-    Credentials, Purpose, Trouble, connection::Connection, frame::MAX_FRAME, handshake::Handshake,
+    ConnectionError, Credentials, Purpose, connection::Connection, frame::MAX_FRAME,
+    handshake::Handshake,
 };
 use crate::{control::MemberId, system::random};
 
 /// How long a connection may take to prove itself.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Callers that have not proved themselves yet. One more displaces the oldest, silent ones first.
-const MAX_UNPROVEN: usize = 128;
+const MAX_UNAUTHENTICATED: usize = 128;
 /// Unsent bytes beyond which a peer is taken to have stopped reading, and gets no more frames.
 const MAX_BACKLOG: usize = 4 * MAX_FRAME;
 
@@ -23,29 +24,29 @@ const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
 
 /// Names a connection. Never reused.
-pub(crate) type Line = usize;
+pub(crate) type ConnectionId = usize;
 
 #[derive(Debug)]
-pub(crate) enum Event {
+pub(crate) enum NetEvent {
     /// The peer has proved itself.
-    Opened(Line, Purpose),
-    Frame(Line, Vec<u8>),
+    Opened(ConnectionId, Purpose),
+    Frame(ConnectionId, Vec<u8>),
     /// Not reported for callers that never proved themselves.
-    Closed(Line, Trouble),
+    Closed(ConnectionId, ConnectionError),
 }
 
-pub(crate) struct Switchboard {
+pub(crate) struct Endpoint {
     pub credentials: Credentials,
     poll: Poll,
     ready: Events,
     listeners: Vec<TcpListener>,
-    connections: BTreeMap<Line, Connection>,
-    last_line: Line,
-    events: Vec<Event>,
-    more_callers: bool,
+    connections: BTreeMap<ConnectionId, Connection>,
+    last_id: ConnectionId,
+    events: Vec<NetEvent>,
+    more_to_accept: bool,
 }
 
-impl Switchboard {
+impl Endpoint {
     pub fn new(credentials: Credentials) -> io::Result<Self> {
         Ok(Self {
             credentials,
@@ -53,9 +54,9 @@ impl Switchboard {
             ready: Events::with_capacity(256),
             listeners: Vec::new(),
             connections: BTreeMap::new(),
-            last_line: LISTENER.0,
+            last_id: LISTENER.0,
             events: Vec::new(),
-            more_callers: false,
+            more_to_accept: false,
         })
     }
 
@@ -76,54 +77,60 @@ impl Switchboard {
         self.listeners.clear();
     }
 
-    /// Starts a call, which ends in [`Event::Opened`] or [`Event::Closed`].
-    pub fn dial(&mut self, to: SocketAddr, callee: Option<MemberId>, purpose: Purpose) -> Line {
-        self.last_line += 1;
-        let line = self.last_line;
+    /// Starts a call, which ends in [`NetEvent::Opened`] or [`NetEvent::Closed`].
+    pub fn dial(
+        &mut self,
+        to: SocketAddr,
+        target: Option<MemberId>,
+        purpose: Purpose,
+    ) -> ConnectionId {
+        self.last_id += 1;
+        let id = self.last_id;
         let connect = || {
             let mut greeting = Vec::new();
-            let request = (callee, purpose);
-            let handshake = Handshake::calling(self.credentials, random()?, request, &mut greeting);
+            let request = (target, purpose);
+            let handshake =
+                Handshake::dialling(self.credentials, random()?, request, &mut greeting);
             let stream = TcpStream::connect(to)?;
-            Connection::new(stream, handshake, greeting, line, self.poll.registry())
+            Connection::new(stream, handshake, greeting, id, self.poll.registry())
         };
         match connect() {
-            Ok(connection) => drop(self.connections.insert(line, connection)),
-            Err(error) => self.events.push(Event::Closed(line, error.into())),
+            Ok(connection) => drop(self.connections.insert(id, connection)),
+            Err(error) => self.events.push(NetEvent::Closed(id, error.into())),
         }
-        line
+        id
     }
 
-    pub fn send(&mut self, line: Line, frame: &[u8]) {
-        if let Some(connection) = self.connections.get_mut(&line)
+    pub fn send(&mut self, id: ConnectionId, frame: &[u8]) {
+        if let Some(connection) = self.connections.get_mut(&id)
             && connection.outbox.len() < MAX_BACKLOG
         {
             connection.send(frame, self.poll.registry());
         }
     }
 
-    pub fn close(&mut self, line: Line) {
-        self.connections.remove(&line);
+    pub fn close(&mut self, id: ConnectionId) {
+        self.connections.remove(&id);
     }
 
     /// Gives up a connection, for use as a data link.
-    pub fn detach(&mut self, line: Line) -> Option<TcpStream> {
-        let mut stream = self.connections.remove(&line)?.stream;
+    pub fn detach(&mut self, id: ConnectionId) -> Option<TcpStream> {
+        let mut stream = self.connections.remove(&id)?.stream;
         self.poll.registry().deregister(&mut stream).ok()?;
         Some(stream)
     }
 
-    pub fn local_address(&self, line: Line) -> Option<SocketAddr> {
-        self.connections.get(&line)?.stream.local_addr().ok()
+    pub fn local_address(&self, id: ConnectionId) -> Option<SocketAddr> {
+        self.connections.get(&id)?.stream.local_addr().ok()
     }
 
-    pub fn peer_address(&self, line: Line) -> Option<SocketAddr> {
-        self.connections.get(&line)?.stream.peer_addr().ok()
+    pub fn peer_address(&self, id: ConnectionId) -> Option<SocketAddr> {
+        self.connections.get(&id)?.stream.peer_addr().ok()
     }
 
     /// Waits until something happens, for `timeout` at most.
-    pub fn wait(&mut self, mut timeout: Duration) -> Vec<Event> {
-        if self.more_callers || !self.events.is_empty() {
+    pub fn wait(&mut self, mut timeout: Duration) -> Vec<NetEvent> {
+        if self.more_to_accept || !self.events.is_empty() {
             timeout = Duration::ZERO;
         }
         if let Err(error) = self.poll.poll(&mut self.ready, Some(timeout))
@@ -136,57 +143,57 @@ impl Switchboard {
         // A data link must not be read again once it has opened.
         tokens.sort_unstable();
         tokens.dedup();
-        for &Token(line) in &tokens {
-            self.advance(line);
+        for &Token(id) in &tokens {
+            self.advance(id);
         }
         // Also when idle, for callers that were left waiting for lack of descriptors.
-        if self.more_callers || tokens.is_empty() || tokens.contains(&LISTENER) {
+        if self.more_to_accept || tokens.is_empty() || tokens.contains(&LISTENER) {
             self.accept();
         }
         let overdue = |connection: &Connection| connection.started.elapsed() > HANDSHAKE_TIMEOUT;
         let expired = self
-            .unproven()
+            .unauthenticated()
             .filter(|(_, connection)| overdue(connection));
-        for line in expired.map(|(line, _)| line).collect::<Vec<_>>() {
-            self.end(line, io::Error::from(io::ErrorKind::TimedOut).into());
+        for id in expired.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.end(id, io::Error::from(io::ErrorKind::TimedOut).into());
         }
         std::mem::take(&mut self.events)
     }
 
-    fn unproven(&self) -> impl Iterator<Item = (Line, &Connection)> {
-        let all = self.connections.iter().map(|(&line, found)| (line, found));
+    fn unauthenticated(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
+        let all = self.connections.iter().map(|(&id, found)| (id, found));
         all.filter(|(_, connection)| connection.handshake.is_some())
     }
 
-    fn advance(&mut self, line: Line) {
-        if let Some(connection) = self.connections.get_mut(&line)
-            && let Err(trouble) = connection.advance(self.poll.registry(), &mut self.events)
+    fn advance(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(&id)
+            && let Err(error) = connection.advance(self.poll.registry(), &mut self.events)
         {
-            self.end(line, trouble);
+            self.end(id, error);
         }
     }
 
-    fn end(&mut self, line: Line, trouble: Trouble) {
-        let Some(connection) = self.connections.remove(&line) else {
+    fn end(&mut self, id: ConnectionId, error: ConnectionError) {
+        let Some(connection) = self.connections.remove(&id) else {
             return;
         };
         if connection.dialled || connection.handshake.is_none() {
-            self.events.push(Event::Closed(line, trouble));
+            self.events.push(NetEvent::Closed(id, error));
         } else {
             let from = connection.stream.peer_addr().ok();
-            tracing::debug!("dropped a stray connection from {from:?}: {trouble}");
+            tracing::debug!("dropped a stray connection from {from:?}: {error}");
         }
     }
 
     /// Takes a few callers at a time, so that a flood neither starves nor displaces the others.
     fn accept(&mut self) {
-        const BATCH: usize = MAX_UNPROVEN / 8;
-        self.more_callers = false;
+        const BATCH: usize = MAX_UNAUTHENTICATED / 8;
+        self.more_to_accept = false;
         for index in 0..self.listeners.len() {
             let accept = || self.listeners[index].accept().ok();
-            let callers: Vec<_> = std::iter::from_fn(accept).take(BATCH).collect();
-            self.more_callers |= callers.len() == BATCH;
-            for (stream, _) in callers {
+            let incoming: Vec<_> = std::iter::from_fn(accept).take(BATCH).collect();
+            self.more_to_accept |= incoming.len() == BATCH;
+            for (stream, _) in incoming {
                 if let Err(error) = self.admit(stream) {
                     tracing::debug!("could not take a connection: {error}");
                 }
@@ -195,18 +202,23 @@ impl Switchboard {
     }
 
     fn admit(&mut self, stream: TcpStream) -> io::Result<()> {
-        let callers = || self.unproven().filter(|(_, caller)| !caller.dialled);
-        let greeted = |caller: &Connection| caller.handshake.iter().any(Handshake::has_greeted);
-        if callers().count() >= MAX_UNPROVEN
-            && let Some((line, _)) = callers().min_by_key(|&(line, caller)| (greeted(caller), line))
+        let incoming = || {
+            self.unauthenticated()
+                .filter(|(_, connection)| !connection.dialled)
+        };
+        let greeted =
+            |connection: &Connection| connection.handshake.iter().any(Handshake::has_greeted);
+        if incoming().count() >= MAX_UNAUTHENTICATED
+            && let Some((id, _)) =
+                incoming().min_by_key(|&(id, connection)| (greeted(connection), id))
         {
-            self.close(line);
+            self.close(id);
         }
-        self.last_line += 1;
-        let line = self.last_line;
+        self.last_id += 1;
+        let id = self.last_id;
         let handshake = Handshake::listening(self.credentials, random()?);
-        let connection = Connection::new(stream, handshake, Vec::new(), line, self.poll.registry());
-        self.connections.insert(line, connection?);
+        let connection = Connection::new(stream, handshake, Vec::new(), id, self.poll.registry());
+        self.connections.insert(id, connection?);
         Ok(())
     }
 }

@@ -13,32 +13,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::doors;
+use super::master_addresses;
 use crate::{
     Result,
     control::{Command, Node},
-    net::{Purpose, Switchboard, address::Master},
+    net::{Endpoint, Purpose, address::Master},
     system::spawn,
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
-const KNOCK_TIMEOUT: Duration = Duration::from_secs(1);
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Doorkeeper {
+pub(crate) struct MasterTakeover {
     /// Dropping the sender stops the thread.
     running: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-impl Doorkeeper {
+impl MasterTakeover {
     pub fn start(node: Arc<Node>, master: Master) -> Result<Self> {
         let (sender, stop) = mpsc::channel();
-        let thread = spawn("ddp-door", move || keep(&node, &master, &stop))?;
+        let thread = spawn("ddp-door", move || take_over(&node, &master, &stop))?;
         let running = Some((sender, thread));
         Ok(Self { running })
     }
 }
 
-impl Drop for Doorkeeper {
+impl Drop for MasterTakeover {
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.running.take() {
             drop(sender);
@@ -47,7 +47,7 @@ impl Drop for Doorkeeper {
     }
 }
 
-fn keep(node: &Node, master: &Master, stop: &Receiver<()>) {
+fn take_over(node: &Node, master: &Master, stop: &Receiver<()>) {
     let book = node.config.address_book.as_ref();
     let mut has_port = false;
     while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -72,12 +72,12 @@ fn keep(node: &Node, master: &Master, stop: &Receiver<()>) {
         if !is_coordinator || (has_port && !master.is_public) {
             continue;
         }
-        let doors = doors(&node.config, master).unwrap_or_default();
-        if doors.contains(&own) {
+        let addresses = master_addresses(&node.config, master).unwrap_or_default();
+        if addresses.contains(&own) {
             continue;
         }
-        for door in doors {
-            knock(node, door, own, stop);
+        for address in addresses {
+            announce(node, address, own, stop);
         }
         if let Some(Err(error)) = book.map(|book| book.publish(own)) {
             tracing::debug!("could not publish the coordinator's address: {error}");
@@ -85,15 +85,15 @@ fn keep(node: &Node, master: &Master, stop: &Receiver<()>) {
     }
 }
 
-fn knock(node: &Node, door: SocketAddr, own: SocketAddr, stop: &Receiver<()>) {
-    let Ok(mut board) = Switchboard::new(node.credentials) else {
+fn announce(node: &Node, address: SocketAddr, own: SocketAddr, stop: &Receiver<()>) {
+    let Ok(mut endpoint) = Endpoint::new(node.credentials) else {
         return;
     };
-    board.dial(door, None, Purpose::Announce(own));
+    endpoint.dial(address, None, Purpose::Announce(own));
     let started = Instant::now();
     // The handshake carries the whole message, so any event is the end of it.
-    while board.wait(INTERVAL / 4).is_empty()
-        && started.elapsed() < KNOCK_TIMEOUT
+    while endpoint.wait(INTERVAL / 4).is_empty()
+        && started.elapsed() < ANNOUNCE_TIMEOUT
         && stop.try_recv() == Err(TryRecvError::Empty)
     {}
 }
