@@ -10,12 +10,12 @@ use crate::{Group, Result, system::lock};
 /// How soon a failure of the group ends a wait.
 const POLL: Duration = Duration::from_millis(50);
 
-type Wait = Box<dyn FnOnce() + Send>;
+type BlockingWait = Box<dyn FnOnce() + Send>;
 
 /// A thread that waits for a device in the caller's place, and is left behind if the device hangs.
 /// It starts with the first wait, and ends with the last clone.
 #[derive(Clone, Debug, Default)]
-pub struct DeadlineThread(Arc<Mutex<Option<Sender<Wait>>>>);
+pub struct DeadlineThread(Arc<Mutex<Option<Sender<BlockingWait>>>>);
 
 impl DeadlineThread {
     /// Runs `wait` for at most the group's collective time-out. The outer error is a failure of
@@ -50,8 +50,8 @@ impl DeadlineThread {
     }
 }
 
-fn start_thread() -> std::io::Result<Sender<Wait>> {
-    let (sender, waits) = mpsc::channel::<Wait>();
+fn start_thread() -> std::io::Result<Sender<BlockingWait>> {
+    let (sender, waits) = mpsc::channel::<BlockingWait>();
     let thread = thread::Builder::new().name("burn-ddp-device".into());
     thread.spawn(move || waits.into_iter().for_each(|wait| wait()))?;
     Ok(sender)

@@ -23,6 +23,7 @@ compile_error!("elements travel in little-endian order, and are not converted");
 
 mod algorithm;
 mod call;
+mod channel;
 mod collective;
 mod config;
 mod control;
@@ -31,7 +32,6 @@ mod element;
 mod environment;
 mod error;
 mod group;
-mod lane;
 mod link;
 mod net;
 mod reduce;

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::message::Fate;
+use super::message::Departure;
 
-pub(super) struct Detector {
+pub(super) struct FailureDetector {
     timeout: Duration,
     now: Duration,
     /// When each watched rank was last heard, or when watching it began.
@@ -12,27 +12,27 @@ pub(super) struct Detector {
     /// The same for the ranks that always watch this one.
     watchers: BTreeMap<usize, Duration>,
     /// Ranks that are back from a long silence, and until when that counts against them.
-    doubted: BTreeMap<usize, Duration>,
+    suspected: BTreeMap<usize, Duration>,
     /// Until then this process has itself been frozen too recently to judge others.
-    drowsy_until: Duration,
+    recently_frozen_until: Duration,
 }
 
-impl Detector {
+impl FailureDetector {
     pub fn new(timeout: Duration, now: Duration, watchers: impl Iterator<Item = usize>) -> Self {
         Self {
             timeout,
             now,
             heard: BTreeMap::new(),
             watchers: watchers.map(|rank| (rank, now)).collect(),
-            doubted: BTreeMap::new(),
-            drowsy_until: Duration::ZERO,
+            suspected: BTreeMap::new(),
+            recently_frozen_until: Duration::ZERO,
         }
     }
 
     /// Forgets the ranks of the generation that has ended.
     pub fn start_over(&mut self, watchers: impl Iterator<Item = usize>) {
         *self = Self {
-            drowsy_until: self.drowsy_until,
+            recently_frozen_until: self.recently_frozen_until,
             ..Self::new(self.timeout, self.now, watchers)
         };
     }
@@ -42,7 +42,7 @@ impl Detector {
         if now.saturating_sub(self.now) > self.timeout / 2 {
             let all = self.heard.values_mut().chain(self.watchers.values_mut());
             all.for_each(|heard| *heard = now);
-            self.drowsy_until = now.saturating_add(self.timeout);
+            self.recently_frozen_until = now.saturating_add(self.timeout);
         }
         self.now = now;
     }
@@ -61,24 +61,24 @@ impl Detector {
             if let Some(heard) = times.get_mut(&rank)
                 && self.now - std::mem::replace(heard, self.now) > self.timeout / 2
             {
-                self.doubted
+                self.suspected
                     .insert(rank, self.now.saturating_add(self.timeout));
             }
         }
     }
 
     /// Whether this rank was itself out of touch a moment ago.
-    pub fn doubts(&self, rank: usize) -> bool {
-        self.doubted
+    pub fn suspects(&self, rank: usize) -> bool {
+        self.suspected
             .get(&rank)
             .is_some_and(|&until| self.now < until)
     }
 
     /// Whether any rank is out of touch, or was a moment ago.
-    pub fn is_uneasy(&self) -> bool {
+    pub fn suspects_any(&self) -> bool {
         self.watched()
             .any(|rank| self.quiet_for(rank) > self.timeout / 2)
-            || self.doubted.keys().any(|&rank| self.doubts(rank))
+            || self.suspected.keys().any(|&rank| self.suspects(rank))
     }
 
     pub fn silent(&self) -> Vec<usize> {
@@ -88,10 +88,10 @@ impl Detector {
 
     /// What it means that a rank's connection has ended. After a gap on either side, it may have
     /// gone on without us before it ended, and whoever it took along may still be training.
-    pub fn fate_on_closing(&self, rank: usize) -> Fate {
-        match self.now < self.drowsy_until || self.quiet_for(rank) > self.timeout / 2 {
-            true => Fate::Silent,
-            false => Fate::Dead,
+    pub fn departure_on_close(&self, rank: usize) -> Departure {
+        match self.now < self.recently_frozen_until || self.quiet_for(rank) > self.timeout / 2 {
+            true => Departure::Silent,
+            false => Departure::Dead,
         }
     }
 

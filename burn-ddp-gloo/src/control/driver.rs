@@ -10,13 +10,13 @@ use std::{
 };
 
 use super::{
-    Command, MemberId, Node, Report, View,
+    CallReport, Command, ControlHandle, MemberId, View,
     clock::Clock,
     join_queue::JoinQueue,
-    membership::{BEATS, Input, Membership},
+    membership::{HEARTBEATS_PER_TIMEOUT, Input, Membership},
     message::Packet,
-    peers::{Ending, Peers},
-    report::MAX_LANES,
+    peers::{Disconnect, Peers},
+    report::MAX_CHANNELS,
 };
 use crate::{
     Error, GroupConfig, Result,
@@ -26,11 +26,11 @@ use crate::{
 
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 /// How long a leaving member waits for its peers to take note.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Owns the control thread. Dropping it leaves the group politely.
 pub(crate) struct ControlThread {
-    pub node: Arc<Node>,
+    pub control: Arc<ControlHandle>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -43,11 +43,16 @@ impl ControlThread {
         let rank = rank.ok_or_else(unusable)?;
         let membership = Membership::new(view, rank, config.min_ranks, config.heartbeat_timeout);
         let (sender, commands) = mpsc::channel();
-        let channel = (sender, endpoint.waker().map_err(refused("create a waker"))?);
+        let inbox = (sender, endpoint.waker().map_err(refused("create a waker"))?);
         let place = (membership.view.clone(), rank);
-        let node = Arc::new(Node::new(config, endpoint.credentials, place, channel));
+        let control = Arc::new(ControlHandle::new(
+            config,
+            endpoint.credentials,
+            place,
+            inbox,
+        ));
         let driver = Driver {
-            node: node.clone(),
+            control: control.clone(),
             commands,
             endpoint,
             membership,
@@ -57,13 +62,13 @@ impl ControlThread {
             has_linked: false,
         };
         let thread = Some(spawn("ddp-control", move || driver.run())?);
-        Ok(Self { node, thread })
+        Ok(Self { control, thread })
     }
 }
 
 impl Drop for ControlThread {
     fn drop(&mut self) {
-        self.node.leave();
+        self.control.leave();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -71,7 +76,7 @@ impl Drop for ControlThread {
 }
 
 struct Driver {
-    node: Arc<Node>,
+    control: Arc<ControlHandle>,
     commands: Receiver<Command>,
     endpoint: Endpoint,
     membership: Membership,
@@ -84,7 +89,8 @@ struct Driver {
 
 impl Driver {
     fn run(mut self) {
-        let tick = (self.node.config.heartbeat_timeout / (2 * BEATS)).min(LONGEST_TICK);
+        let tick = (self.control.config.heartbeat_timeout / (2 * HEARTBEATS_PER_TIMEOUT))
+            .min(LONGEST_TICK);
         self.act();
         while self.membership.halted.is_none() {
             let timeout = self.peers.next_redial().map_or(tick, |soon| soon.min(tick));
@@ -98,7 +104,7 @@ impl Driver {
             self.handle(Input::Tick);
             self.act();
         }
-        self.say_farewell();
+        self.say_goodbye();
     }
 
     fn handle(&mut self, input: Input) {
@@ -127,7 +133,7 @@ impl Driver {
             }
             NetEvent::Opened(connection, Purpose::Data(key)) => self.deliver(connection, key),
             NetEvent::Opened(connection, Purpose::Join(request)) => {
-                let group = (&self.membership, self.node.config.min_ranks.is_some());
+                let group = (&self.membership, self.control.config.min_ranks.is_some());
                 self.join_queue
                     .arrive((connection, request), group, &mut self.endpoint);
             }
@@ -149,25 +155,25 @@ impl Driver {
             }
             NetEvent::Closed(connection, error) => {
                 self.join_queue.closed(connection);
-                if let Some((id, ending)) = self.peers.closed(connection, &error) {
-                    self.on_ending(id, ending);
+                if let Some((id, disconnect)) = self.peers.closed(connection, &error) {
+                    self.on_disconnect(id, disconnect);
                 }
             }
         }
     }
 
     /// Between hosts, the network can fake a death, and both sides would then go on alone.
-    fn on_ending(&mut self, id: MemberId, ending: Ending) {
+    fn on_disconnect(&mut self, id: MemberId, disconnect: Disconnect) {
         let Membership { view, rank, .. } = &self.membership;
         let here = view.members[*rank].host_key;
-        let is_far = view
+        let is_remote = view
             .members
             .iter()
             .any(|m| m.id == id && m.host_key != here);
-        match ending {
-            Ending::Reset if is_far => self.handle(Input::Reset(id)),
+        match disconnect {
+            Disconnect::Reset if is_remote => self.handle(Input::Reset(id)),
             // The address may never have led there, as behind a tunnel.
-            Ending::Refused if is_far && !self.has_linked => {}
+            Disconnect::Refused if is_remote && !self.has_linked => {}
             _ => self.handle(Input::Closed(id)),
         }
     }
@@ -177,33 +183,33 @@ impl Driver {
         if let Some(stream) = self.endpoint.detach(connection)
             && key.generation >= self.membership.view.generation
         {
-            let mut state = self.node.state();
-            state.mailbox.insert(key, stream);
-            self.node.publish(&state, true);
+            let mut state = self.control.state();
+            state.accepted_links.insert(key, stream);
+            self.control.publish(&state, true);
         }
     }
 
     /// Sends this rank's last calls, once per round.
     fn report(&mut self, round: u64) {
-        let state = self.node.state();
+        let state = self.control.state();
         if round <= state.round() {
             return;
         }
         let generation = state.view.generation;
-        let lanes = state.live_lanes().filter(|l| l.generation == generation);
-        let lanes = lanes.map(|lane| (lane.id, lock(&lane.history).to_wire()));
-        let report = Report {
+        let channels = state.live_channels().filter(|l| l.generation == generation);
+        let channels = channels.map(|channel| (channel.id, lock(&channel.history).to_wire()));
+        let report = CallReport {
             generation,
             round,
             rank: state.rank,
-            lanes: lanes.take(MAX_LANES).collect(),
+            channels: channels.take(MAX_CHANNELS).collect(),
         };
         drop(state);
         self.on_report(report);
     }
 
-    fn on_report(&mut self, report: Report) {
-        let mut state = self.node.state();
+    fn on_report(&mut self, report: CallReport) {
+        let mut state = self.control.state();
         let known = state.reports.get(&report.rank).map(|known| known.round);
         if report.generation != state.view.generation
             || report.rank >= state.view.members.len()
@@ -214,7 +220,7 @@ impl Driver {
         }
         let round = report.round;
         state.reports.insert(report.rank, report.clone());
-        self.node.publish(&state, false);
+        self.control.publish(&state, false);
         drop(state);
         self.peers
             .send(None, &Packet::Report(report), &mut self.endpoint);
@@ -231,13 +237,15 @@ impl Driver {
         let is_linked = self.peers.maintain(&watched, &mut self.endpoint);
         self.has_linked |= is_linked;
 
-        let mut state = self.node.state();
+        let mut state = self.control.state();
         let generation = group.view.generation;
         if state.view.generation != generation {
             tracing::debug!(generation, rank = group.rank, "the group has a new view");
             self.peers
                 .release_outsiders(&group.view, &mut self.endpoint);
-            state.mailbox.retain(|key, _| key.generation >= generation);
+            state
+                .accepted_links
+                .retain(|key, _| key.generation >= generation);
             state.reports.clear();
         }
         let more_gone = group.status.gone.len() != state.gone.len();
@@ -249,7 +257,7 @@ impl Driver {
         state.is_coordinator = group.coordinator() == group.rank;
         state.has_joiners = group.status.joiner_epoch % 2 == 1;
         state.is_linked = is_linked;
-        self.node.publish(&state, more_gone);
+        self.control.publish(&state, more_gone);
     }
 
     fn send_outputs(&mut self) {
@@ -260,9 +268,9 @@ impl Driver {
     }
 
     /// Lets peers close first: closing with their heartbeats unread could discard the goodbye.
-    fn say_farewell(&mut self) {
+    fn say_goodbye(&mut self) {
         self.endpoint.stop_listening();
-        let deadline = Instant::now() + FAREWELL_TIMEOUT;
+        let deadline = Instant::now() + GOODBYE_TIMEOUT;
         loop {
             self.peers.release_all(&mut self.endpoint);
             let group = &self.membership;
@@ -283,10 +291,10 @@ impl Driver {
 impl Drop for Driver {
     /// Whatever ends this thread, nobody is left waiting for it.
     fn drop(&mut self) {
-        let mut state = self.node.state();
+        let mut state = self.control.state();
         let reason = || "its control thread has stopped".into();
         state.halted.get_or_insert_with(reason);
-        state.mailbox.clear();
-        self.node.publish(&state, true);
+        state.accepted_links.clear();
+        self.control.publish(&state, true);
     }
 }

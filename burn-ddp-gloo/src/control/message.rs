@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt::Display, net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Report, View};
+use super::{CallReport, View};
 use crate::Error;
 
 /// The longest text in a message, in bytes. Senders cut theirs to it.
@@ -14,7 +14,7 @@ pub(crate) const MAX_TEXT: usize = 16 << 10;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Packet {
     Membership(Message),
-    Report(Report),
+    Report(CallReport),
     /// The sender has no more use for this connection. Its end does not mean a death.
     Release,
 }
@@ -34,7 +34,7 @@ pub(crate) struct Status {
     /// The first thing that went wrong.
     pub failure: Option<Failure>,
     /// Ranks that will not be in the next generation.
-    pub gone: BTreeMap<usize, Fate>,
+    pub gone: BTreeMap<usize, Departure>,
     /// Odd while joiners wait. The coordinator counts it up.
     pub joiner_epoch: u32,
     /// The number of ranks that were left when that proved too few to go on.
@@ -44,7 +44,7 @@ pub(crate) struct Status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Fate {
+pub(crate) enum Departure {
     /// Its host closed or refused its connections.
     Dead,
     /// It may be alive, and may have others with it.
@@ -69,7 +69,7 @@ pub(crate) struct Proposal {
 /// What ended a generation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Failure {
-    Lost { rank: usize, fate: Fate },
+    Lost { rank: usize, departure: Departure },
     Unreachable { rank: usize, from: usize },
     Reset { rank: usize },
     Regrouped { rank: usize },
@@ -129,16 +129,16 @@ impl Failure {
             reason,
         };
         match *self {
-            Self::Lost { rank, fate } => failed(
+            Self::Lost { rank, departure } => failed(
                 rank,
-                match fate {
-                    Fate::Dead => format!("died{during}; its own output should say why"),
-                    Fate::Silent => format!(
+                match departure {
+                    Departure::Dead => format!("died{during}; its own output should say why"),
+                    Departure::Silent => format!(
                         "stopped answering{during}: no heartbeat for {silence:?}. It is frozen, or \
                          cut off at {}",
                         view.members[rank].address
                     ),
-                    Fate::Left => format!(
+                    Departure::Left => format!(
                         "left the group while it was still needed{during}; every rank must make \
                          the same calls"
                     ),

@@ -5,10 +5,10 @@
 mod clock;
 mod detector;
 mod driver;
+mod handle;
 mod join_queue;
 mod membership;
 mod message;
-mod node;
 mod peers;
 mod report;
 #[cfg(test)]
@@ -16,7 +16,7 @@ mod tests;
 mod view;
 
 pub(crate) use driver::ControlThread;
-pub(crate) use message::{Failure, Fate, JoinReply, MAX_TEXT};
-pub(crate) use node::{Command, LaneRecord, Node};
-pub(crate) use report::{History, Report, Survey};
+pub(crate) use handle::{ChannelRecord, Command, ControlHandle};
+pub(crate) use message::{Departure, Failure, JoinReply, MAX_TEXT};
+pub(crate) use report::{CallHistory, CallReport, Survey};
 pub(crate) use view::{JoinRequest, MAX_HOST_NAME, MAX_RANKS, Member, MemberId, View, list_ranks};

@@ -13,14 +13,14 @@ const REDIAL_DELAY: Duration = Duration::from_millis(20);
 const LINGER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum PeerState {
     Dialling,
     Open,
     Released(Instant),
 }
 
 /// How a connection ended without a release.
-pub(super) enum Ending {
+pub(super) enum Disconnect {
     Closed,
     Reset,
     Refused,
@@ -29,14 +29,14 @@ pub(super) enum Ending {
 struct Peer {
     id: MemberId,
     dialled: bool,
-    stage: Stage,
+    state: PeerState,
 }
 
 #[derive(Default)]
 pub(super) struct Peers {
     connections: BTreeMap<ConnectionId, Peer>,
     /// Members not to dial again before this time.
-    resting: BTreeMap<MemberId, Instant>,
+    redial_after: BTreeMap<MemberId, Instant>,
 }
 
 impl Peers {
@@ -49,9 +49,9 @@ impl Peers {
         let peer = self.connections.entry(connection).or_insert(Peer {
             id: dialler,
             dialled: false,
-            stage: Stage::Open,
+            state: PeerState::Open,
         });
-        peer.stage = Stage::Open;
+        peer.state = PeerState::Open;
         peer.id
     }
 
@@ -60,15 +60,15 @@ impl Peers {
         &mut self,
         connection: ConnectionId,
         error: &ConnectionError,
-    ) -> Option<(MemberId, Ending)> {
+    ) -> Option<(MemberId, Disconnect)> {
         let peer = self.forget(connection)?;
-        let ending = match peer.stage {
-            Stage::Dialling if error.proves_absence() => Ending::Refused,
-            Stage::Open if error.is_hang_up() => Ending::Closed,
-            Stage::Open if error.is_reset() => Ending::Reset,
+        let disconnect = match peer.state {
+            PeerState::Dialling if error.proves_absence() => Disconnect::Refused,
+            PeerState::Open if error.is_hang_up() => Disconnect::Closed,
+            PeerState::Open if error.is_reset() => Disconnect::Reset,
             _ => return None,
         };
-        Some((peer.id, ending))
+        Some((peer.id, disconnect))
     }
 
     /// The other end has released the connection, and waits for this end to close it.
@@ -79,7 +79,8 @@ impl Peers {
 
     fn forget(&mut self, connection: ConnectionId) -> Option<Peer> {
         let peer = self.connections.remove(&connection)?;
-        self.resting.insert(peer.id, Instant::now() + REDIAL_DELAY);
+        self.redial_after
+            .insert(peer.id, Instant::now() + REDIAL_DELAY);
         Some(peer)
     }
 
@@ -87,7 +88,7 @@ impl Peers {
     pub fn send(&self, to: Option<MemberId>, packet: &Packet, endpoint: &mut Endpoint) {
         let frame = frame::encode(packet);
         for (&connection, peer) in &self.connections {
-            if peer.stage == Stage::Open && to.is_none_or(|id| id == peer.id) {
+            if peer.state == PeerState::Open && to.is_none_or(|id| id == peer.id) {
                 endpoint.send(connection, &frame);
             }
         }
@@ -97,12 +98,12 @@ impl Peers {
     /// wanted are connected.
     pub fn maintain(&mut self, wanted: &[&Member], endpoint: &mut Endpoint) -> bool {
         let now = Instant::now();
-        self.resting.retain(|_, until| *until > now);
+        self.redial_after.retain(|_, until| *until > now);
         // A call in progress is let finish: hanging up on it would look like a death.
         let unwanted = |peer: &Peer| peer.dialled && wanted.iter().all(|m| m.id != peer.id);
         self.release_if(endpoint, unwanted);
         self.connections.retain(|&connection, peer| {
-            let expired = matches!(peer.stage, Stage::Released(since) if now > since + LINGER);
+            let expired = matches!(peer.state, PeerState::Released(since) if now > since + LINGER);
             if expired {
                 endpoint.close(connection);
             }
@@ -114,15 +115,15 @@ impl Peers {
                 .connections
                 .values()
                 .filter(|p| p.dialled && p.id == member.id);
-            let stage = own.find(|p| !matches!(p.stage, Stage::Released(_)));
-            let stage = stage.map(|peer| peer.stage);
-            all_open &= stage == Some(Stage::Open);
-            if stage.is_none() && !self.resting.contains_key(&member.id) {
+            let state = own.find(|p| !matches!(p.state, PeerState::Released(_)));
+            let state = state.map(|peer| peer.state);
+            all_open &= state == Some(PeerState::Open);
+            if state.is_none() && !self.redial_after.contains_key(&member.id) {
                 let purpose = Purpose::Control(endpoint.credentials.id);
                 let peer = Peer {
                     id: member.id,
                     dialled: true,
-                    stage: Stage::Dialling,
+                    state: PeerState::Dialling,
                 };
                 let connection = endpoint.dial(member.address, Some(member.id), purpose);
                 self.connections.insert(connection, peer);
@@ -141,16 +142,16 @@ impl Peers {
 
     fn release_if(&mut self, endpoint: &mut Endpoint, condition: impl Fn(&Peer) -> bool) {
         for (&connection, peer) in &mut self.connections {
-            if peer.stage == Stage::Open && condition(peer) {
+            if peer.state == PeerState::Open && condition(peer) {
                 endpoint.send(connection, &frame::encode(&Packet::Release));
-                peer.stage = Stage::Released(Instant::now());
+                peer.state = PeerState::Released(Instant::now());
             }
         }
     }
 
     /// When it is worth calling [`Self::maintain`] again, if sooner than usual.
     pub fn next_redial(&self) -> Option<Duration> {
-        (!self.resting.is_empty()).then_some(REDIAL_DELAY)
+        (!self.redial_after.is_empty()).then_some(REDIAL_DELAY)
     }
 
     pub fn members(&self) -> impl Iterator<Item = MemberId> {

@@ -13,11 +13,11 @@ use crate::call::{Call, Kind, Signature};
 /// Calls remembered per lane.
 const REMEMBERED: usize = 4;
 /// Lanes in one report.
-pub(super) const MAX_LANES: usize = 64;
+pub(super) const MAX_CHANNELS: usize = 64;
 
 /// What one rank has done on one lane.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct History<C = Call<String>> {
+pub(crate) struct CallHistory<C = Call<String>> {
     /// Oldest first.
     pub calls: VecDeque<C>,
     /// Whether the last of them is still running.
@@ -28,7 +28,7 @@ pub(crate) struct History<C = Call<String>> {
     pub sent: BTreeMap<usize, u64>,
 }
 
-impl History<Call> {
+impl CallHistory<Call> {
     pub fn new() -> Self {
         Self {
             calls: VecDeque::with_capacity(REMEMBERED),
@@ -46,8 +46,8 @@ impl History<Call> {
         self.is_running = true;
     }
 
-    pub fn to_wire(&self) -> History {
-        History {
+    pub fn to_wire(&self) -> CallHistory {
+        CallHistory {
             calls: self.calls.iter().map(Call::to_wire).collect(),
             is_running: self.is_running,
             collectives: self.collectives,
@@ -56,7 +56,7 @@ impl History<Call> {
     }
 }
 
-impl History {
+impl CallHistory {
     pub fn running(&self) -> Option<&Call<String>> {
         self.calls.back().filter(|_| self.is_running)
     }
@@ -68,11 +68,11 @@ impl History {
 
 /// A rank's histories. A report of a new round floods, and makes every rank send its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(crate) struct CallReport {
     pub generation: u64,
     pub round: u64,
     pub rank: usize,
-    pub lanes: BTreeMap<u64, History>,
+    pub channels: BTreeMap<u64, CallHistory>,
 }
 
 /// The answers to one round, for the members of one lane.
@@ -80,20 +80,23 @@ pub(crate) struct Survey<'a> {
     pub view: &'a View,
     /// The rank in the whole group of each rank of the lane.
     pub members: &'a [usize],
-    pub lane: u64,
-    pub reports: BTreeMap<usize, Report>,
+    pub channel: u64,
+    pub reports: BTreeMap<usize, CallReport>,
 }
 
 impl Survey<'_> {
-    pub fn history(&self, rank: usize) -> Option<&History> {
-        self.reports.get(&self.members[rank])?.lanes.get(&self.lane)
+    pub fn history(&self, rank: usize) -> Option<&CallHistory> {
+        self.reports
+            .get(&self.members[rank])?
+            .channels
+            .get(&self.channel)
     }
 
     /// Whether the rank answered, and no longer has this lane.
     pub fn has_closed(&self, rank: usize) -> bool {
         let report = self.reports.get(&self.members[rank]);
-        let complete = report.filter(|report| report.lanes.len() < MAX_LANES);
-        complete.is_some_and(|report| !report.lanes.contains_key(&self.lane))
+        let complete = report.filter(|report| report.channels.len() < MAX_CHANNELS);
+        complete.is_some_and(|report| !report.channels.contains_key(&self.channel))
     }
 
     /// Names the ranks that a call is waiting for. `blocked_on` is whose data it needs just now.
@@ -158,12 +161,12 @@ impl Survey<'_> {
     }
 
     /// The peer's call, if neither it nor this rank's send or receive can ever finish.
-    pub fn deadlock(&self, me: usize, mine: &History) -> Option<&Call<String>> {
+    pub fn deadlock(&self, me: usize, mine: &CallHistory) -> Option<&Call<String>> {
         let call = mine.running()?.signature;
         let peer = call.peer as usize;
         let theirs = self.history(peer)?;
         let other = theirs.running()?;
-        let sent = |history: &History, to: usize| history.sent.get(&to).copied().unwrap_or(0);
+        let sent = |history: &CallHistory, to: usize| history.sent.get(&to).copied().unwrap_or(0);
         let needs_me = match other.signature.kind {
             Kind::Send => false,
             Kind::Receive => {

@@ -17,38 +17,38 @@ impl Group {
     /// Replaces `data` with the element-wise reduction over all ranks. Every rank gets the same bits.
     pub fn all_reduce<T: Element>(&self, data: &mut [T], op: ReduceOp) -> Result<()> {
         let signature = Signature::new(Kind::AllReduce, T::TYPE, data.len()).with_op(op);
-        self.on_lane(|lane, caller| {
+        self.on_channel(|channel, options| {
             let data = cast_slice_mut(data);
-            lane.run_collective(signature, caller, |c| c.all_reduce(data, T::TYPE, op))
+            channel.run_collective(signature, options, |c| c.all_reduce(data, T::TYPE, op))
         })
     }
 
     /// Replaces `data` with that of rank `root`.
     pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
         let signature = Signature::new(Kind::Broadcast, T::TYPE, data.len()).with_peer(root);
-        self.on_lane(|lane, caller| {
-            let size = lane.roster().members.len();
+        self.on_channel(|channel, options| {
+            let size = channel.rank_map().members.len();
             if root >= size {
                 // The others must still learn of it, in case their root is a different one.
-                lane.run_collective(signature, caller, |c| c.barrier())?;
+                channel.run_collective(signature, options, |c| c.barrier())?;
                 return Err(Error::InvalidArgument(format!(
                     "cannot broadcast from rank {root}: the group has {size} ranks"
                 )));
             }
             let data = cast_slice_mut(data);
-            lane.run_collective(signature, caller, |c| c.broadcast(data, root))
+            channel.run_collective(signature, options, |c| c.broadcast(data, root))
         })
     }
 
     /// Returns every rank's `input`, one after another in rank order.
     pub fn all_gather<T: Element>(&self, input: &[T]) -> Result<Vec<T>> {
         let signature = Signature::new(Kind::AllGather, T::TYPE, input.len());
-        self.on_lane(|lane, caller| {
-            let roster = lane.roster();
-            let mut output = vec![T::zeroed(); input.len() * roster.members.len()];
-            output[roster.rank * input.len()..][..input.len()].copy_from_slice(input);
+        self.on_channel(|channel, options| {
+            let rank_map = channel.rank_map();
+            let mut output = vec![T::zeroed(); input.len() * rank_map.members.len()];
+            output[rank_map.rank * input.len()..][..input.len()].copy_from_slice(input);
             let data = cast_slice_mut(&mut output);
-            lane.run_collective(signature, caller, |c| c.all_gather(data))?;
+            channel.run_collective(signature, options, |c| c.all_gather(data))?;
             Ok(output)
         })
     }
@@ -61,17 +61,17 @@ impl Group {
     fn reduce_scatter_in_place<T: Element>(&self, data: &mut [T], op: ReduceOp) -> Result<Vec<T>> {
         let length = data.len();
         let signature = Signature::new(Kind::ReduceScatter, T::TYPE, length).with_op(op);
-        self.on_lane(|lane, caller| {
-            let (rank, size) = (lane.roster().rank, lane.roster().members.len());
+        self.on_channel(|channel, options| {
+            let (rank, size) = (channel.rank_map().rank, channel.rank_map().members.len());
             if !length.is_multiple_of(size) {
-                lane.run_collective(signature, caller, |c| c.barrier())?;
+                channel.run_collective(signature, options, |c| c.barrier())?;
                 return Err(Error::InvalidArgument(format!(
                     "cannot scatter {length} elements evenly over {size} ranks; pad them to a \
                      multiple of {size}"
                 )));
             }
             let reduce = |c: &mut Executor| c.reduce_scatter(cast_slice_mut(data), T::TYPE, op);
-            lane.run_collective(signature, caller, reduce)?;
+            channel.run_collective(signature, options, reduce)?;
             Ok(data[rank * (length / size)..][..length / size].to_vec())
         })
     }
@@ -79,7 +79,9 @@ impl Group {
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         let signature = Signature::new(Kind::Barrier, DataType::U8, 0);
-        self.on_lane(|lane, caller| lane.run_collective(signature, caller, |c| c.barrier()))
+        self.on_channel(|channel, options| {
+            channel.run_collective(signature, options, |c| c.barrier())
+        })
     }
 
     /// Sends `data` to another rank, which must [`receive`](Self::receive) the same length and type.
@@ -88,13 +90,15 @@ impl Group {
     /// of its next call.
     pub fn send<T: Element>(&self, data: &[T], to: usize) -> Result<()> {
         let signature = Signature::new(Kind::Send, T::TYPE, data.len()).with_peer(to);
-        self.on_lane(|lane, caller| lane.send(signature, caller, cast_slice(data)))
+        self.on_channel(|channel, options| channel.send(signature, options, cast_slice(data)))
     }
 
     /// Fills `data` with the next message from another rank.
     pub fn receive<T: Element>(&self, data: &mut [T], from: usize) -> Result<()> {
         let signature = Signature::new(Kind::Receive, T::TYPE, data.len()).with_peer(from);
-        self.on_lane(|lane, caller| lane.receive(signature, caller, cast_slice_mut(data)))
+        self.on_channel(|channel, options| {
+            channel.receive(signature, options, cast_slice_mut(data))
+        })
     }
 
     /// Starts [`all_reduce`](Self::all_reduce) in the background.

@@ -10,9 +10,9 @@ use super::{Core, Group};
 use crate::{
     Error, GroupConfig, Result,
     call::{Kind, Label, Signature, hash64},
+    channel::{CallOptions, Channel, MAIN_CHANNEL, RankMap},
     control::{MAX_RANKS, list_ranks},
     element::DataType,
-    lane::{Caller, Lane, MAIN_LANE, Roster},
     net::address::bind,
     rendezvous,
     system::{lock, random, refused, warn},
@@ -72,12 +72,12 @@ impl Group {
         master_listener: Option<TcpListener>,
     ) -> Result<Self> {
         let session = Arc::new(rendezvous::join(config, master_listener)?);
-        let state = session.control.node.state();
-        let roster = Roster::whole(state.view.clone(), state.rank);
+        let state = session.control_thread.control.state();
+        let rank_map = RankMap::whole(state.view.clone(), state.rank);
         drop(state);
-        let joined_late = roster.view.generation > 0;
-        let core = Core::new(session, Arc::new(roster), joined_late);
-        match core.open_lane() {
+        let joined_late = rank_map.view.generation > 0;
+        let core = Core::new(session, Arc::new(rank_map), joined_late);
+        match core.open_channel() {
             Err(error) if core.should_regroup_after(&error) => core.regroup()?,
             // It stood for a faster rank, which has ended it already. The first call says so.
             Err(Error::Aborted { .. }) if joined_late => {}
@@ -94,11 +94,11 @@ impl Group {
     ///
     /// A call that failed here may have finished on other ranks.
     pub fn regroup(&self) -> Result<()> {
-        if self.core.roster().lane != MAIN_LANE {
+        if self.core.rank_map().channel != MAIN_CHANNEL {
             let advice = "a subgroup cannot regroup: regroup the whole group, then make it again";
             return Err(Error::InvalidArgument(advice.into()));
         }
-        let _turn = self.core.queue.take_turn();
+        let _guard = self.core.queue.acquire();
         self.core.regroup()
     }
 
@@ -110,10 +110,10 @@ impl Group {
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>> {
         let list = Label::new(format!("ranks {ranks:?}").into());
         let signature = Signature::new(Kind::Subgroup, DataType::U8, ranks.len());
-        self.on_lane(|lane, caller| {
-            let (parent, sequence) = (lane.roster().clone(), lane.sequence());
+        self.on_channel(|channel, options| {
+            let (parent, sequence) = (channel.rank_map().clone(), channel.sequence());
             let label = Some(&list);
-            lane.run_collective(signature, Caller { label, ..caller }, |c| c.barrier())?;
+            channel.run_collective(signature, CallOptions { label, ..options }, |c| c.barrier())?;
             let size = parent.members.len();
             let mut is_listed = vec![false; size];
             let mut is_new =
@@ -126,36 +126,36 @@ impl Group {
             let Some(rank) = ranks.iter().position(|&rank| rank == parent.rank) else {
                 return Ok(None);
             };
-            let roster = Roster {
+            let rank_map = RankMap {
                 view: parent.view.clone(),
-                lane: hash64(bytemuck::bytes_of(&[parent.lane, sequence])),
+                channel: hash64(bytemuck::bytes_of(&[parent.channel, sequence])),
                 members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
                 rank,
             };
             let core = Core::new(
                 self.core.session.clone(),
-                Arc::new(roster),
+                Arc::new(rank_map),
                 self.joined_late(),
             );
-            core.open_lane()?;
+            core.open_channel()?;
             Ok(Some(Self::owning(core)))
         })
     }
 }
 
 impl Core {
-    fn open_lane(&self) -> Result<()> {
-        let roster = self.roster();
-        let (lane, link) = Lane::open(self.node(), &roster)?;
-        let (generation, size) = (roster.view.generation, roster.members.len());
-        tracing::debug!(generation, rank = roster.rank, size, ?link, "linked");
-        *lock(&self.lane) = Some(lane);
+    fn open_channel(&self) -> Result<()> {
+        let rank_map = self.rank_map();
+        let (channel, link) = Channel::open(self.control(), &rank_map)?;
+        let (generation, size) = (rank_map.view.generation, rank_map.members.len());
+        tracing::debug!(generation, rank = rank_map.rank, size, ?link, "linked");
+        *lock(&self.channel) = Some(channel);
         *lock(&self.link) = link;
         Ok(())
     }
 
     fn should_regroup_after(&self, error: &Error) -> bool {
-        error.is_peer_failure() && self.node().config.min_ranks.is_some()
+        error.is_peer_failure() && self.control().config.min_ranks.is_some()
     }
 
     /// Agrees on views until one lasts long enough for its links to be made.
@@ -163,13 +163,13 @@ impl Core {
         let mut first_failure = None;
         loop {
             // Closing the links tells any rank that still waits on this one in a call.
-            *lock(&self.lane) = None;
-            let roster = self.agree_on_next_view()?;
-            *lock(&self.roster) = Arc::new(roster);
-            match self.open_lane() {
+            *lock(&self.channel) = None;
+            let rank_map = self.agree_on_next_view()?;
+            *lock(&self.rank_map) = Arc::new(rank_map);
+            match self.open_channel() {
                 Err(error) if self.should_regroup_after(&error) => {
                     let since = first_failure.get_or_insert_with(Instant::now);
-                    if since.elapsed() > self.node().config.rendezvous_timeout {
+                    if since.elapsed() > self.control().config.rendezvous_timeout {
                         return Err(error);
                     }
                 }
@@ -180,25 +180,25 @@ impl Core {
         }
     }
 
-    fn agree_on_next_view(&self) -> Result<Roster> {
-        let (node, old) = (self.node(), self.roster());
+    fn agree_on_next_view(&self) -> Result<RankMap> {
+        let (control, old) = (self.control(), self.rank_map());
         let generation = old.view.generation;
-        node.vote_to_regroup(generation);
-        let (started, timeout) = (Instant::now(), node.config.collective_timeout);
-        let mut until = node.config.slow_warning.min(timeout);
+        control.vote_to_regroup(generation);
+        let (started, timeout) = (Instant::now(), control.config.collective_timeout);
+        let mut until = control.config.slow_warning.min(timeout);
         loop {
             let remaining = until.saturating_sub(started.elapsed());
-            let state = node.wait(remaining, |state| state.view.generation > generation);
+            let state = control.wait(remaining, |state| state.view.generation > generation);
             if let Some(reason) = &state.halted {
                 return Err(Error::Regroup(reason.clone()));
             }
             if state.view.generation > generation {
-                return Ok(Roster::whole(state.view.clone(), state.rank));
+                return Ok(RankMap::whole(state.view.clone(), state.rank));
             }
             let gone = state.gone.clone();
             drop(state);
 
-            let survey = old.survey(node);
+            let survey = old.survey(control);
             let is_late = |rank: &usize| !gone.contains(rank) && !survey.has_closed(*rank);
             let late: Vec<usize> = (0..old.members.len()).filter(is_late).collect();
             let (name, waited) = (old.view.name(old.rank), started.elapsed());
@@ -207,11 +207,11 @@ impl Core {
                 false => survey.name(&late),
             };
             let text = format!("{name} has waited {waited:.1?} for {whom} to regroup");
-            if node.state().view.generation > generation {
+            if control.state().view.generation > generation {
                 continue;
             }
             if until == timeout {
-                node.leave();
+                control.leave();
                 return Err(Error::Regroup(format!("{text}, and gives up")));
             }
             warn(&text);

@@ -17,8 +17,8 @@ pub use work::Work;
 use crate::{
     Error, LinkKind, Result,
     call::Label,
-    control::{Failure, Fate, Node},
-    lane::{Caller, Lane, Roster},
+    channel::{CallOptions, Channel, RankMap},
+    control::{ControlHandle, Departure, Failure},
     rendezvous::Session,
     system::{lock, panic_text},
 };
@@ -43,10 +43,10 @@ impl Drop for Owner {
     fn drop(&mut self) {
         // A panic is a death to the others, and must not wait for queued calls to time out.
         if std::thread::panicking() {
-            let roster = self.0.roster();
-            let (rank, fate) = (roster.members[roster.rank], Fate::Dead);
-            let failure = Failure::Lost { rank, fate };
-            self.0.node().fail(roster.view.generation, failure);
+            let rank_map = self.0.rank_map();
+            let (rank, departure) = (rank_map.members[rank_map.rank], Departure::Dead);
+            let failure = Failure::Lost { rank, departure };
+            self.0.control().fail(rank_map.view.generation, failure);
         }
         self.0.queue.close();
     }
@@ -54,32 +54,32 @@ impl Drop for Owner {
 
 struct Core {
     queue: Arc<Queue>,
-    roster: Mutex<Arc<Roster>>,
+    rank_map: Mutex<Arc<RankMap>>,
     link: Mutex<LinkKind>,
     joined_late: bool,
     /// Only locked by whoever has the queue's turn. Absent after a failed attempt to make it.
-    lane: Mutex<Option<Lane>>,
+    channel: Mutex<Option<Channel>>,
     session: Arc<Session>,
 }
 
 impl Core {
-    fn new(session: Arc<Session>, roster: Arc<Roster>, joined_late: bool) -> Self {
+    fn new(session: Arc<Session>, rank_map: Arc<RankMap>, joined_late: bool) -> Self {
         Self {
             queue: Arc::default(),
-            roster: Mutex::new(roster),
+            rank_map: Mutex::new(rank_map),
             link: Mutex::new(LinkKind::Tcp),
             joined_late,
-            lane: Mutex::new(None),
+            channel: Mutex::new(None),
             session,
         }
     }
 
-    fn node(&self) -> &Arc<Node> {
-        &self.session.control.node
+    fn control(&self) -> &Arc<ControlHandle> {
+        &self.session.control_thread.control
     }
 
-    fn roster(&self) -> Arc<Roster> {
-        lock(&self.roster).clone()
+    fn rank_map(&self) -> Arc<RankMap> {
+        lock(&self.rank_map).clone()
     }
 }
 
@@ -95,26 +95,29 @@ impl Group {
 
     /// This process's number in the group, from 0. Regrouping can change it.
     pub fn rank(&self) -> usize {
-        lock(&self.core.roster).rank
+        lock(&self.core.rank_map).rank
     }
 
     /// The number of ranks. Regrouping can change it.
     pub fn world_size(&self) -> usize {
-        lock(&self.core.roster).members.len()
+        lock(&self.core.rank_map).members.len()
     }
 
     /// This process's number on its host, by which to pick a GPU. It never changes.
     pub fn local_rank(&self) -> usize {
-        let roster = self.core.roster();
-        roster.member(roster.rank).local_rank.unwrap_or_default()
+        let rank_map = self.core.rank_map();
+        rank_map
+            .member(rank_map.rank)
+            .local_rank
+            .unwrap_or_default()
     }
 
     /// Each rank's host. Two names are equal exactly when the ranks share a host; network
     /// namespaces count as different hosts.
     pub fn hosts(&self) -> Vec<String> {
-        let roster = self.core.roster();
-        let hosts = roster.view.hosts();
-        roster
+        let rank_map = self.core.rank_map();
+        let hosts = rank_map.view.hosts();
+        rank_map
             .members
             .iter()
             .map(|&rank| hosts[rank].clone())
@@ -128,33 +131,33 @@ impl Group {
 
     /// The payload bytes that this process has sent, in all generations and subgroups.
     pub fn bytes_sent(&self) -> u64 {
-        self.core.node().bytes_sent.load(Ordering::Relaxed)
+        self.core.control().bytes_sent.load(Ordering::Relaxed)
     }
 
     /// The collectives that this process has begun, in all generations and subgroups.
     pub fn collectives(&self) -> u64 {
-        self.core.node().collectives.load(Ordering::Relaxed)
+        self.core.control().collectives.load(Ordering::Relaxed)
     }
 
     /// How long a call may wait for ranks that are alive.
     pub fn collective_timeout(&self) -> Duration {
-        self.core.node().config.collective_timeout
+        self.core.control().config.collective_timeout
     }
 
     /// The number of the current membership: 0 at first, and higher after each regroup.
     pub fn generation(&self) -> u64 {
-        lock(&self.core.roster).view.generation
+        lock(&self.core.rank_map).view.generation
     }
 
     /// The fewest ranks that the group goes on with, if it recovers from losing any.
     pub fn min_ranks(&self) -> Option<usize> {
-        self.core.node().config.min_ranks
+        self.core.control().config.min_ranks
     }
 
     /// Whether a process is waiting to join. Ranks learn this at slightly different times, so they
     /// must agree on it before they all [`regroup`](Self::regroup).
     pub fn has_waiting_joiners(&self) -> bool {
-        self.core.node().state().has_joiners
+        self.core.control().state().has_joiners
     }
 
     /// Whether this process joined a job that was already running.
@@ -175,12 +178,12 @@ impl Group {
 
     /// Ends this generation: pending and later calls on every rank fail with this reason.
     pub fn abort(&self, reason: &str) {
-        self.core.roster().abort(self.core.node(), reason);
+        self.core.rank_map().abort(self.core.control(), reason);
     }
 
     /// The failure that has ended this generation, if any has. It does not communicate.
     pub fn check(&self) -> Result<()> {
-        self.core.node().check(self.generation(), None)
+        self.core.control().check(self.generation(), None)
     }
 
     /// Runs `job` on the group's progress thread, after all calls issued so far.
@@ -211,25 +214,28 @@ impl Group {
         catch_unwind(AssertUnwindSafe(|| job(&self))).unwrap_or_else(|panic| {
             let reason = format!("a background call panicked: {}", panic_text(&*panic));
             self.abort(&reason);
-            let roster = self.core.roster();
+            let rank_map = self.core.rank_map();
             Err(Error::Aborted {
-                rank: roster.members[roster.rank],
-                host: roster.member(roster.rank).host.clone(),
+                rank: rank_map.members[rank_map.rank],
+                host: rank_map.member(rank_map.rank).host.clone(),
                 reason,
             })
         })
     }
 
     /// Runs a blocking call in its turn.
-    fn on_lane<R>(&self, call: impl FnOnce(&mut Lane, Caller) -> Result<R>) -> Result<R> {
-        let _turn = self.core.queue.take_turn();
-        let caller = Caller {
+    fn on_channel<R>(
+        &self,
+        call: impl FnOnce(&mut Channel, CallOptions) -> Result<R>,
+    ) -> Result<R> {
+        let _guard = self.core.queue.acquire();
+        let options = CallOptions {
             label: self.label.as_ref(),
             may_yield: !Queue::is_progress_thread(),
         };
-        let mut lane = lock(&self.core.lane);
-        match lane.as_mut() {
-            Some(lane) => call(lane, caller),
+        let mut channel = lock(&self.core.channel);
+        match channel.as_mut() {
+            Some(channel) => call(channel, options),
             None => self
                 .check()
                 .and(Err(Error::Regroup("regrouping failed".into()))),

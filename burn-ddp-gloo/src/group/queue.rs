@@ -20,10 +20,10 @@ thread_local! {
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     next_ticket: u64,
     /// The ticket whose turn it is.
-    turn: u64,
+    current_ticket: u64,
     jobs: VecDeque<(u64, Job)>,
     thread: Option<JoinHandle<()>>,
     is_closed: bool,
@@ -34,19 +34,19 @@ struct State {
 /// Waiting for a turn needs no deadline: every call ahead has its own.
 #[derive(Default)]
 pub(super) struct Queue {
-    state: Mutex<State>,
-    turn_changed: Condvar,
+    state: Mutex<QueueState>,
+    ticket_changed: Condvar,
 }
 
 /// The right to use the lane, passed on when dropped.
-pub(super) struct Turn<'a>(&'a Queue);
+pub(super) struct QueueGuard<'a>(&'a Queue);
 
-impl Drop for Turn<'_> {
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
-        state.turn += 1;
-        if state.turn < state.next_ticket {
-            self.0.turn_changed.notify_all();
+        state.current_ticket += 1;
+        if state.current_ticket < state.next_ticket {
+            self.0.ticket_changed.notify_all();
         }
     }
 }
@@ -62,15 +62,18 @@ impl Queue {
     }
 
     /// Waits for all earlier calls. Gives `None` inside a job.
-    pub fn take_turn(&self) -> Option<Turn<'_>> {
+    pub fn acquire(&self) -> Option<QueueGuard<'_>> {
         if self.is_in_job() {
             return None;
         }
         let mut state = lock(&self.state);
         let ticket = state.next_ticket;
         state.next_ticket += 1;
-        drop(self.turn_changed.wait_while(state, |s| s.turn != ticket));
-        Some(Turn(self))
+        drop(
+            self.ticket_changed
+                .wait_while(state, |s| s.current_ticket != ticket),
+        );
+        Some(QueueGuard(self))
     }
 
     /// Has the progress thread run `job` after all earlier calls. Inside a job it runs at once.
@@ -78,7 +81,7 @@ impl Queue {
         let mut state = lock(&self.state);
         if self.is_in_job() || state.is_closed {
             drop(state);
-            let _turn = self.take_turn();
+            let _guard = self.acquire();
             job();
             return Ok(());
         }
@@ -89,10 +92,10 @@ impl Queue {
         let ticket = state.next_ticket;
         state.next_ticket += 1;
         state.jobs.push_back((ticket, job));
-        let is_due = state.turn == ticket;
+        let is_due = state.current_ticket == ticket;
         drop(state);
         if is_due {
-            self.turn_changed.notify_all();
+            self.ticket_changed.notify_all();
         }
         Ok(())
     }
@@ -100,11 +103,11 @@ impl Queue {
     fn serve(&self) {
         SERVING.set(self);
         loop {
-            let must_wait = |state: &mut State| match state.jobs.front() {
-                Some((ticket, _)) => *ticket != state.turn,
+            let must_wait = |state: &mut QueueState| match state.jobs.front() {
+                Some((ticket, _)) => *ticket != state.current_ticket,
                 None => !state.is_closed,
             };
-            let state = self.turn_changed.wait_while(lock(&self.state), must_wait);
+            let state = self.ticket_changed.wait_while(lock(&self.state), must_wait);
             let next = state
                 .unwrap_or_else(PoisonError::into_inner)
                 .jobs
@@ -112,7 +115,7 @@ impl Queue {
             let Some((_, job)) = next else {
                 return;
             };
-            let _turn = Turn(self);
+            let _guard = QueueGuard(self);
             job();
         }
     }
@@ -123,7 +126,7 @@ impl Queue {
         state.is_closed = true;
         let thread = state.thread.take();
         drop(state);
-        self.turn_changed.notify_all();
+        self.ticket_changed.notify_all();
         if let Some(thread) = thread.filter(|_| !self.is_in_job()) {
             let _ = thread.join();
         }

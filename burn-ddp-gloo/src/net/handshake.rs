@@ -29,7 +29,7 @@ pub(crate) type Nonce = [u8; 32];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct LinkKey {
     pub generation: u64,
-    pub lane: u64,
+    pub channel: u64,
     /// The caller's rank in the lane.
     pub from: usize,
     /// Whether it is for send and receive rather than collectives.

@@ -27,7 +27,7 @@ use client::RendezvousClient;
 pub(crate) struct Session {
     // Stops first, as it needs the control thread.
     _takeover: Option<MasterTakeover>,
-    pub control: ControlThread,
+    pub control_thread: ControlThread,
 }
 
 /// Blocks until this process is a member. `master_listener` is the master port, if it is already bound.
@@ -49,7 +49,7 @@ pub(crate) fn join(config: GroupConfig, master_listener: Option<TcpListener>) ->
     if config.world_size == 1 && !(has_address && config.min_ranks.is_some()) {
         return Ok(Session {
             _takeover: None,
-            control: ControlThread::start(config, endpoint, View::new(0, vec![member]))?,
+            control_thread: ControlThread::start(config, endpoint, View::new(0, vec![member]))?,
         });
     }
     if !has_address {
@@ -77,11 +77,12 @@ pub(crate) fn join(config: GroupConfig, master_listener: Option<TcpListener>) ->
     let (view, formed_group) = client.run(master_listener)?;
     endpoint.listen(listener).map_err(refused("listen"))?;
     let needs_takeover = config.min_ranks.is_some() && !formed_group;
-    let control = ControlThread::start(config, endpoint, view)?;
-    let takeover = needs_takeover.then(|| MasterTakeover::start(control.node.clone(), master));
+    let control_thread = ControlThread::start(config, endpoint, view)?;
+    let takeover =
+        needs_takeover.then(|| MasterTakeover::start(control_thread.control.clone(), master));
     Ok(Session {
         _takeover: takeover.transpose()?,
-        control,
+        control_thread,
     })
 }
 

@@ -16,7 +16,7 @@ use std::{
 use super::master_addresses;
 use crate::{
     Result,
-    control::{Command, Node},
+    control::{Command, ControlHandle},
     net::{Endpoint, Purpose, address::Master},
     system::spawn,
 };
@@ -30,9 +30,9 @@ pub(crate) struct MasterTakeover {
 }
 
 impl MasterTakeover {
-    pub fn start(node: Arc<Node>, master: Master) -> Result<Self> {
+    pub fn start(control: Arc<ControlHandle>, master: Master) -> Result<Self> {
         let (sender, stop) = mpsc::channel();
-        let thread = spawn("ddp-door", move || take_over(&node, &master, &stop))?;
+        let thread = spawn("ddp-door", move || take_over(&control, &master, &stop))?;
         let running = Some((sender, thread));
         Ok(Self { running })
     }
@@ -47,11 +47,11 @@ impl Drop for MasterTakeover {
     }
 }
 
-fn take_over(node: &Node, master: &Master, stop: &Receiver<()>) {
-    let book = node.config.address_book.as_ref();
+fn take_over(control: &ControlHandle, master: &Master, stop: &Receiver<()>) {
+    let book = control.config.address_book.as_ref();
     let mut has_port = false;
     while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-        let state = node.state();
+        let state = control.state();
         let (is_coordinator, own) = (state.is_coordinator, state.view.members[state.rank].address);
         // A job that is over must not take the port from the next one.
         let is_ending = state.failure.is_none() && !state.gone.is_empty();
@@ -67,17 +67,17 @@ fn take_over(node: &Node, master: &Master, stop: &Receiver<()>) {
             && let Ok(listeners) = master.bind()
         {
             has_port = true;
-            node.command(Command::Listen(listeners));
+            control.command(Command::Listen(listeners));
         }
         if !is_coordinator || (has_port && !master.is_public) {
             continue;
         }
-        let addresses = master_addresses(&node.config, master).unwrap_or_default();
+        let addresses = master_addresses(&control.config, master).unwrap_or_default();
         if addresses.contains(&own) {
             continue;
         }
         for address in addresses {
-            announce(node, address, own, stop);
+            announce(control, address, own, stop);
         }
         if let Some(Err(error)) = book.map(|book| book.publish(own)) {
             tracing::debug!("could not publish the coordinator's address: {error}");
@@ -85,8 +85,8 @@ fn take_over(node: &Node, master: &Master, stop: &Receiver<()>) {
     }
 }
 
-fn announce(node: &Node, address: SocketAddr, own: SocketAddr, stop: &Receiver<()>) {
-    let Ok(mut endpoint) = Endpoint::new(node.credentials) else {
+fn announce(control: &ControlHandle, address: SocketAddr, own: SocketAddr, stop: &Receiver<()>) {
+    let Ok(mut endpoint) = Endpoint::new(control.credentials) else {
         return;
     };
     endpoint.dial(address, None, Purpose::Announce(own));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Membership, watchers};
 use crate::control::{
-    message::{Failure, Fate, Message, Proposal, Status, Vote},
+    message::{Departure, Failure, Message, Proposal, Status, Vote},
     view::{MAX_RANKS, Member, View, list_ranks},
 };
 
@@ -47,7 +47,8 @@ impl Membership {
     /// Halts if the ranks that are left may not decide for the group.
     fn has_quorum(&mut self) -> bool {
         let gone = self.status.gone.iter();
-        let silent = gone.filter_map(|(&rank, &fate)| (fate == Fate::Silent).then_some(rank));
+        let silent =
+            gone.filter_map(|(&rank, &departure)| (departure == Departure::Silent).then_some(rank));
         let silent: Vec<usize> = silent.collect();
         let (present, size) = (self.present().count(), self.view.members.len());
         if silent.is_empty() || 2 * present > size {
@@ -131,10 +132,10 @@ impl Membership {
         self.detector.start_over(watchers(rank, &view));
         self.outputs.push((None, Message::View(view)));
         // Members lost since the view was proposed fail the new generation from its start.
-        for (old_rank, fate) in old_status.gone {
+        for (old_rank, departure) in old_status.gone {
             if let Some(rank) = self.view.rank_of(old_view.members[old_rank].id) {
-                self.fail(Failure::Lost { rank, fate });
-                self.lose(rank, fate);
+                self.fail(Failure::Lost { rank, departure });
+                self.lose(rank, departure);
             }
         }
     }

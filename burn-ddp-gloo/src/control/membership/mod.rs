@@ -11,13 +11,13 @@ use std::{
 };
 
 use super::{
-    detector::Detector,
-    message::{Failure, Fate, Message, Status, Vote},
+    detector::FailureDetector,
+    message::{Departure, Failure, Message, Status, Vote},
     view::{Member, MemberId, View},
 };
 
 /// Heartbeats per heartbeat time-out.
-pub(crate) const BEATS: u32 = 8;
+pub(crate) const HEARTBEATS_PER_TIMEOUT: u32 = 8;
 /// How long a broken data link may go unexplained before it counts as a failure of its own.
 const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -56,8 +56,8 @@ pub(crate) struct Membership {
     min_ranks: Option<usize>,
     timeout: Duration,
     now: Duration,
-    next_beat: Duration,
-    detector: Detector,
+    next_heartbeat: Duration,
+    detector: FailureDetector,
     votes: BTreeMap<usize, Vote>,
     joiners: Vec<Member>,
     /// Ranks with a broken data link, and when to stop waiting for the reason.
@@ -81,7 +81,7 @@ fn watchers(rank: usize, view: &View) -> impl Iterator<Item = usize> + use<> {
 impl Membership {
     pub fn new(view: View, rank: usize, min_ranks: Option<usize>, timeout: Duration) -> Self {
         let mut membership = Self {
-            detector: Detector::new(timeout, Duration::ZERO, watchers(rank, &view)),
+            detector: FailureDetector::new(timeout, Duration::ZERO, watchers(rank, &view)),
             status: Status {
                 generation: view.generation,
                 ..Status::default()
@@ -92,7 +92,7 @@ impl Membership {
             min_ranks,
             timeout,
             now: Duration::ZERO,
-            next_beat: Duration::ZERO,
+            next_heartbeat: Duration::ZERO,
             votes: BTreeMap::new(),
             joiners: Vec::new(),
             broken: BTreeMap::new(),
@@ -108,7 +108,7 @@ impl Membership {
     pub fn handle(&mut self, now: Duration, input: Input) {
         if self.halted.is_some() {
             if let Input::Linked(id) = input {
-                self.introduce(id);
+                self.send_view_and_status(id);
             }
             return;
         }
@@ -117,12 +117,12 @@ impl Membership {
         let current = self.view.generation;
         match input {
             Input::Tick => self.tick(),
-            Input::Linked(id) => self.introduce(id),
+            Input::Linked(id) => self.send_view_and_status(id),
             Input::Received(_, Message::View(view)) => self.install(view),
             Input::Received(id, Message::Status(status)) => self.merge(id, status),
             Input::Closed(id) => {
                 if let Some(rank) = self.view.rank_of(id).filter(|&rank| rank != self.rank) {
-                    self.lose(rank, self.detector.fate_on_closing(rank));
+                    self.lose(rank, self.detector.departure_on_close(rank));
                 }
             }
             Input::Reset(id) => {
@@ -203,15 +203,17 @@ impl Membership {
 
     fn tick(&mut self) {
         for rank in self.detector.silent() {
-            self.lose(rank, Fate::Silent);
+            self.lose(rank, Departure::Silent);
         }
-        if self.now >= self.next_beat {
-            self.next_beat = self.now.saturating_add(self.timeout / BEATS);
+        if self.now >= self.next_heartbeat {
+            self.next_heartbeat = self
+                .now
+                .saturating_add(self.timeout / HEARTBEATS_PER_TIMEOUT);
             self.announced = None;
         }
     }
 
-    fn introduce(&mut self, id: MemberId) {
+    fn send_view_and_status(&mut self, id: MemberId) {
         let view = Message::View(View::clone(&self.view));
         let status = Message::Status(self.status.clone());
         self.outputs.extend([(Some(id), view), (Some(id), status)]);
@@ -221,21 +223,23 @@ impl Membership {
         self.status.failure.get_or_insert(failure);
     }
 
-    fn lose(&mut self, rank: usize, fate: Fate) {
+    fn lose(&mut self, rank: usize, departure: Departure) {
         // The first fate stands: a rank that fell silent may have voted elsewhere before it died.
-        if *self.status.gone.entry(rank).or_insert(fate) == fate && fate != Fate::Left {
-            self.fail(Failure::Lost { rank, fate });
+        if *self.status.gone.entry(rank).or_insert(departure) == departure
+            && departure != Departure::Left
+        {
+            self.fail(Failure::Lost { rank, departure });
         }
     }
 
     fn halt(&mut self, reason: String) {
-        self.status.gone.entry(self.rank).or_insert(Fate::Left);
+        self.status.gone.entry(self.rank).or_insert(Departure::Left);
         self.halted.get_or_insert(reason);
     }
 
     fn evicted(&mut self) {
-        let (rank, fate) = (self.rank, Fate::Silent);
-        self.fail(Failure::Lost { rank, fate });
+        let (rank, departure) = (self.rank, Departure::Silent);
+        self.fail(Failure::Lost { rank, departure });
         self.halt(format!(
             "the others gave {} up for lost. Start it again to rejoin",
             self.view.name(rank)
@@ -248,7 +252,7 @@ impl Membership {
             self.detector.hear(sender);
         }
         if theirs.generation < self.view.generation {
-            return self.introduce(id);
+            return self.send_view_and_status(id);
         }
         let Some(sender) = sender.filter(|sender| !self.status.gone.contains_key(sender)) else {
             return;
@@ -258,13 +262,13 @@ impl Membership {
         }
         // When a partition heals, each side must keep its own rather than believe the other.
         let is_new = |rank| !self.status.gone.contains_key(rank);
-        let accuses = |(rank, &fate)| fate == Fate::Silent && is_new(rank);
+        let accuses = |(rank, &departure)| departure == Departure::Silent && is_new(rank);
         if theirs.gone.iter().any(accuses) {
-            if self.detector.doubts(sender) {
-                return self.lose(sender, Fate::Silent);
+            if self.detector.suspects(sender) {
+                return self.lose(sender, Departure::Silent);
             }
             // It is not known which side this one was on. It will say it again.
-            if !self.is_neighbour(sender) && self.detector.is_uneasy() {
+            if !self.is_neighbour(sender) && self.detector.suspects_any() {
                 return;
             }
         }
@@ -274,10 +278,10 @@ impl Membership {
         if theirs.gone.contains_key(&self.rank) {
             return self.evicted();
         }
-        for (rank, fate) in theirs.gone {
+        for (rank, departure) in theirs.gone {
             // A sender that stopped for lack of ranks is not one of the losses that stopped it.
             if rank != sender || theirs.too_few.is_none() {
-                self.lose(rank, fate);
+                self.lose(rank, departure);
             }
         }
         self.status.joiner_epoch = self.status.joiner_epoch.max(theirs.joiner_epoch);
@@ -297,7 +301,7 @@ impl Membership {
         let explain = |(&rank, &deadline): (&usize, &Duration)| {
             let from = self.rank;
             match self.status.gone.get(&rank) {
-                Some(&fate) => Some(Failure::Lost { rank, fate }),
+                Some(&departure) => Some(Failure::Lost { rank, departure }),
                 None if self.votes.contains_key(&rank) => Some(Failure::Regrouped { rank }),
                 None => (self.now >= deadline).then_some(Failure::Unreachable { rank, from }),
             }

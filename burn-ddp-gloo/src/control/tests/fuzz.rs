@@ -6,8 +6,8 @@ use super::world::{TIMEOUT, member};
 use crate::{
     call::{Call, Kind, Signature},
     control::{
-        Failure, Fate, History, JoinReply, MAX_HOST_NAME, MAX_RANKS, MAX_TEXT, Member, Report,
-        Survey, View,
+        CallHistory, CallReport, Departure, Failure, JoinReply, MAX_HOST_NAME, MAX_RANKS, MAX_TEXT,
+        Member, Survey, View,
         membership::{Input, Membership},
         message::{Message, Packet, Proposal, Status, Vote},
     },
@@ -23,7 +23,7 @@ fn view(generation: u64) -> View {
 fn status(failure: Failure, next: View) -> Message {
     Message::Status(Status {
         failure: Some(failure),
-        gone: [(2, Fate::Dead)].into(),
+        gone: [(2, Departure::Dead)].into(),
         vote: Some(Vote {
             coordinator: 0,
             accepted: Some(Proposal { by: 0, view: next }),
@@ -32,26 +32,26 @@ fn status(failure: Failure, next: View) -> Message {
     })
 }
 
-fn history(kind: Kind) -> History {
-    let mut history = History::new();
+fn history(kind: Kind) -> CallHistory {
+    let mut history = CallHistory::new();
     let signature = Signature::new(kind, DataType::F32, 7).with_peer(1);
     history.begin(Call::new(signature, None));
     history.to_wire()
 }
 
 fn samples() -> Vec<Vec<u8>> {
-    let (rank, fate, reason) = (2, Fate::Silent, String::from("why"));
+    let (rank, departure, reason) = (2, Departure::Silent, String::from("why"));
     let messages = [
         Message::View(view(1)),
-        status(Failure::Lost { rank, fate }, view(1)),
+        status(Failure::Lost { rank, departure }, view(1)),
         status(Failure::Unreachable { rank, from: 1 }, view(1)),
         status(Failure::Aborted { rank, reason }, view(1)),
     ];
-    let report = Packet::Report(Report {
+    let report = Packet::Report(CallReport {
         generation: 0,
         round: 1,
         rank: 1,
-        lanes: [(0, history(Kind::Receive))].into(),
+        channels: [(0, history(Kind::Receive))].into(),
     });
     let packets = messages.map(Packet::Membership).into_iter().chain([report]);
     let reply = frame::encode(&JoinReply::Start(view(1)));
@@ -59,11 +59,11 @@ fn samples() -> Vec<Vec<u8>> {
     frames.chain([reply]).collect()
 }
 
-fn use_report(report: Report) {
+fn use_report(report: CallReport) {
     let survey = Survey {
         view: &view(0),
         members: &[0, 1, 2],
-        lane: 0,
+        channel: 0,
         reports: BTreeMap::from([(1, report)]),
     };
     survey.deadlock(0, &history(Kind::Receive));

@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 
-use super::{Failure, Fate, membership::Input};
+use super::{Departure, Failure, membership::Input};
 use crate::seeds::for_each_seed;
 use world::{Phase, Process, TICK, TIMEOUT, World};
 
@@ -175,8 +175,11 @@ fn every_rank_blames_the_one_that_died() {
         assert_eq!(settle(&mut world, TIMEOUT / 2), []);
         for id in (0..size).filter(|&id| id != victim) {
             let machine = world.processes[id].machine.as_ref().unwrap();
-            let (rank, fate) = (victim, Fate::Dead);
-            assert_eq!(machine.status.failure, Some(Failure::Lost { rank, fate }));
+            let (rank, departure) = (victim, Departure::Dead);
+            assert_eq!(
+                machine.status.failure,
+                Some(Failure::Lost { rank, departure })
+            );
             let reason = format!("below the minimum of {size} ranks");
             assert!(machine.halted.as_ref().unwrap().contains(&reason));
         }

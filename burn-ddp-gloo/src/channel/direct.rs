@@ -1,6 +1,6 @@
 //! Send and receive, on links of their own that the sender dials when it first needs one.
 
-use super::{Lane, waiter::Waiter};
+use super::{Channel, waiter::Waiter};
 use crate::{
     algorithm::{Blocked, Merge, Stop, Wait, Wire},
     call::{Header, Kind, Signature},
@@ -56,9 +56,14 @@ fn boxed(link: impl Link + 'static) -> Box<dyn Link> {
     Box::new(link)
 }
 
-impl Lane {
+impl Channel {
     /// Gives the number of payload bytes sent.
-    pub(super) fn transmit(&mut self, to: usize, header: Header, data: &[u8]) -> Result<u64, Stop> {
+    pub(super) fn send_direct(
+        &mut self,
+        to: usize,
+        header: Header,
+        data: &[u8],
+    ) -> Result<u64, Stop> {
         let DirectLinks {
             outgoing, incoming, ..
         } = &mut self.direct;
@@ -76,7 +81,7 @@ impl Lane {
         Ok(wire.sent)
     }
 
-    pub(super) fn take_in(&mut self, call: Signature, data: &mut [u8]) -> Result<(), Stop> {
+    pub(super) fn receive_direct(&mut self, call: Signature, data: &mut [u8]) -> Result<(), Stop> {
         let from = call.peer as usize;
         if self.direct.incoming[from].is_none() {
             self.direct.incoming[from] = Some(boxed(self.waiter.accept(from, true)?));

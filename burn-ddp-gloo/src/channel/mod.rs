@@ -10,7 +10,7 @@ use crate::{
     Error, LinkKind, Result,
     algorithm::{Executor, Stop, Topology, Tuning, Wire},
     call::{Call, Header, Kind, Label, Signature, shorten},
-    control::{Failure, MAX_TEXT, Member, Node, Survey, View},
+    control::{ControlHandle, Failure, MAX_TEXT, Member, Survey, View},
     element::DataType,
     link::Link,
     system::{lock, refused},
@@ -19,24 +19,24 @@ use direct::DirectLinks;
 use waiter::Waiter;
 
 /// The lane of the whole group. Subgroups' lanes have ids derived from their parents'.
-pub(crate) const MAIN_LANE: u64 = 0;
+pub(crate) const MAIN_CHANNEL: u64 = 0;
 
 /// Who is on a lane.
-pub(crate) struct Roster {
+pub(crate) struct RankMap {
     pub view: Arc<View>,
-    pub lane: u64,
+    pub channel: u64,
     /// The rank in the whole group of each rank of the lane.
     pub members: Vec<usize>,
     /// This process's rank in the lane.
     pub rank: usize,
 }
 
-impl Roster {
+impl RankMap {
     pub fn whole(view: Arc<View>, rank: usize) -> Self {
         Self {
             members: (0..view.members.len()).collect(),
             view,
-            lane: MAIN_LANE,
+            channel: MAIN_CHANNEL,
             rank,
         }
     }
@@ -54,64 +54,69 @@ impl Roster {
             .count()
     }
 
-    pub fn survey(&self, node: &Node) -> Survey<'_> {
+    pub fn survey(&self, control: &ControlHandle) -> Survey<'_> {
         Survey {
             view: &self.view,
             members: &self.members,
-            lane: self.lane,
-            reports: node.survey(),
+            channel: self.channel,
+            reports: control.survey(),
         }
     }
 
     /// Ends the generation in this rank's name.
-    pub fn abort(&self, node: &Node, reason: &str) {
+    pub fn abort(&self, control: &ControlHandle, reason: &str) {
         let failure = Failure::Aborted {
             rank: self.members[self.rank],
             reason: shorten(reason, MAX_TEXT).into(),
         };
-        node.fail(self.view.generation, failure);
+        control.fail(self.view.generation, failure);
     }
 }
 
 /// How a call is made.
 #[derive(Clone, Copy)]
-pub(crate) struct Caller<'a> {
+pub(crate) struct CallOptions<'a> {
     pub label: Option<&'a Label>,
     /// Whether it is on the user's own thread, which has nothing better to do than wait.
     pub may_yield: bool,
 }
 
-pub(crate) struct Lane {
+pub(crate) struct Channel {
     waiter: Waiter,
     topology: Topology,
     links: Vec<Option<Box<dyn Link>>>,
     direct: DirectLinks,
 }
 
-impl Lane {
+impl Channel {
     /// Returns once every rank of the roster has its links. If it fails, so does the generation.
-    pub fn open(node: &Arc<Node>, roster: &Arc<Roster>) -> Result<(Self, LinkKind)> {
-        let waiter = Waiter::new(node.clone(), roster.clone()).map_err(refused("create a poll"));
-        let waiter = waiter.inspect_err(|error| roster.abort(node, &error.to_string()))?;
-        let size = roster.members.len();
-        let hosts: Vec<u64> = (0..size).map(|rank| roster.member(rank).host_key).collect();
-        let mut lane = Self {
+    pub fn open(control: &Arc<ControlHandle>, rank_map: &Arc<RankMap>) -> Result<(Self, LinkKind)> {
+        let waiter =
+            Waiter::new(control.clone(), rank_map.clone()).map_err(refused("create a poll"));
+        let waiter = waiter.inspect_err(|error| rank_map.abort(control, &error.to_string()))?;
+        let size = rank_map.members.len();
+        let hosts: Vec<u64> = (0..size)
+            .map(|rank| rank_map.member(rank).host_key)
+            .collect();
+        let mut channel = Self {
             waiter,
-            topology: Topology::new(roster.rank, &hosts),
+            topology: Topology::new(rank_map.rank, &hosts),
             links: (0..size).map(|_| None).collect(),
             direct: DirectLinks::new(size),
         };
-        let caller = Caller {
+        let options = CallOptions {
             label: None,
             may_yield: false,
         };
         let signature = Signature::new(Kind::Connect, DataType::U8, 0);
-        let kind = lane.run(signature, caller, |lane, call| lane.link_up(call.encode()))?;
-        Ok((lane, kind))
+        let kind = channel.run(signature, options, |channel, call| {
+            channel.link_up(call.encode())
+        })?;
+        Ok((channel, kind))
     }
 
-    pub fn roster(&self) -> &Arc<Roster> {
-        &self.waiter.roster
+    pub fn rank_map(&self) -> &Arc<RankMap> {
+        &self.waiter.rank_map
     }
 
     /// The number of collectives begun so far.
@@ -122,31 +127,41 @@ impl Lane {
     pub fn run_collective(
         &mut self,
         signature: Signature,
-        caller: Caller,
+        options: CallOptions,
         algorithm: impl FnOnce(&mut Executor) -> Result<(), Stop>,
     ) -> Result<()> {
-        self.waiter.node.collectives.fetch_add(1, Ordering::Relaxed);
-        self.run(signature, caller, |lane, call| {
-            let mut collective = lane.collective(call.encode());
+        self.waiter
+            .control
+            .collectives
+            .fetch_add(1, Ordering::Relaxed);
+        self.run(signature, options, |channel, call| {
+            let mut collective = channel.collective(call.encode());
             let outcome = algorithm(&mut collective);
             let sent = collective.wire.sent;
-            lane.count_sent(sent);
+            channel.count_sent(sent);
             outcome
         })
     }
 
-    pub fn send(&mut self, signature: Signature, caller: Caller, data: &[u8]) -> Result<()> {
+    pub fn send(&mut self, signature: Signature, options: CallOptions, data: &[u8]) -> Result<()> {
         self.check_other_rank(signature.peer as usize)?;
-        self.run(signature, caller, |lane, call| {
-            let sent = lane.transmit(call.peer as usize, call.encode(), data)?;
-            lane.count_sent(sent);
+        self.run(signature, options, |channel, call| {
+            let sent = channel.send_direct(call.peer as usize, call.encode(), data)?;
+            channel.count_sent(sent);
             Ok(())
         })
     }
 
-    pub fn receive(&mut self, signature: Signature, caller: Caller, data: &mut [u8]) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        signature: Signature,
+        options: CallOptions,
+        data: &mut [u8],
+    ) -> Result<()> {
         self.check_other_rank(signature.peer as usize)?;
-        self.run(signature, caller, |lane, call| lane.take_in(call, data))
+        self.run(signature, options, |channel, call| {
+            channel.receive_direct(call, data)
+        })
     }
 
     fn check_other_rank(&self, peer: usize) -> Result<()> {
@@ -161,7 +176,7 @@ impl Lane {
     }
 
     fn count_sent(&self, bytes: u64) {
-        let total = &self.waiter.node.bytes_sent;
+        let total = &self.waiter.control.bytes_sent;
         total.fetch_add(bytes, Ordering::Relaxed);
     }
 
@@ -182,7 +197,7 @@ impl Lane {
     fn run<R>(
         &mut self,
         mut signature: Signature,
-        caller: Caller,
+        options: CallOptions,
         body: impl FnOnce(&mut Self, Signature) -> Result<R, Stop>,
     ) -> Result<R> {
         let mut history = lock(&self.waiter.record.history);
@@ -193,25 +208,28 @@ impl Lane {
         };
         signature.sequence = *counter;
         *counter += 1;
-        let call = Call::new(signature, caller.label);
+        let call = Call::new(signature, options.label);
         let signature = call.signature;
         history.begin(call);
         drop(history);
 
-        self.waiter.begin(caller.may_yield);
+        self.waiter.begin(options.may_yield);
         let outcome = self.waiter.check().and_then(|()| body(self, signature));
-        let result = outcome.map_err(|stop| self.explain(stop, Call::new(signature, caller.label)));
+        let result =
+            outcome.map_err(|stop| self.explain(stop, Call::new(signature, options.label)));
         lock(&self.waiter.record.history).is_running = false;
         result
     }
 
     #[cold]
     fn explain(&self, stop: Stop, call: Call) -> Error {
-        let Waiter { node, roster, .. } = &self.waiter;
-        let generation = roster.view.generation;
+        let Waiter {
+            control, rank_map, ..
+        } = &self.waiter;
+        let generation = rank_map.view.generation;
         match stop {
             Stop::Poisoned => {}
-            Stop::Broken(peer) => node.link_broke(generation, roster.members[peer]),
+            Stop::Broken(peer) => control.link_broke(generation, rank_map.members[peer]),
             Stop::Mismatch(peer, header) => {
                 // The header has only a hash of the label.
                 let survey = self.waiter.survey();
@@ -221,18 +239,18 @@ impl Lane {
                     Call { signature, label }.to_string()
                 });
                 let theirs = theirs.unwrap_or_else(|| "something unintelligible".into());
-                let mut sides = [(roster.rank, call.to_string()), (peer, theirs)];
+                let mut sides = [(rank_map.rank, call.to_string()), (peer, theirs)];
                 sides.sort();
                 let sides =
                     sides.map(|(rank, call)| format!("{} called {call}", survey.name(&[rank])));
-                node.fail(generation, Failure::Mismatch(sides.join(", but ")));
+                control.fail(generation, Failure::Mismatch(sides.join(", but ")));
             }
             Stop::Local(error) => {
-                roster.abort(node, &error.to_string());
+                rank_map.abort(control, &error.to_string());
                 return error;
             }
         }
-        let failure = node.check(generation, Some(&call)).err();
+        let failure = control.check(generation, Some(&call)).err();
         failure.unwrap_or_else(|| Error::Io(format!("{call} failed, and the cause was not found")))
     }
 }

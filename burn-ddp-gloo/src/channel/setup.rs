@@ -8,7 +8,7 @@ use std::{
 use bytemuck::{bytes_of, bytes_of_mut};
 use mio::net::TcpStream;
 
-use super::{Lane, waiter::Waiter};
+use super::{Channel, waiter::Waiter};
 use crate::{
     Error, LinkKind, ReduceOp,
     algorithm::{Merge, Stop, Wire},
@@ -33,7 +33,7 @@ impl Waiter {
     fn key(&self, from: usize, direct: bool) -> LinkKey {
         LinkKey {
             generation: self.record.generation,
-            lane: self.record.id,
+            channel: self.record.id,
             from,
             direct,
         }
@@ -47,14 +47,14 @@ impl Waiter {
     /// The peer's control thread answers, so this works whatever the peer is busy with.
     pub fn dial(&self, peer: usize, direct: bool) -> Result<TcpLink, Stop> {
         const PAUSE: Duration = Duration::from_millis(20);
-        let member = self.roster.member(peer);
-        let purpose = Purpose::Data(self.key(self.roster.rank, direct));
-        let endpoint = Endpoint::new(self.node.credentials);
+        let member = self.rank_map.member(peer);
+        let purpose = Purpose::Data(self.key(self.rank_map.rank, direct));
+        let endpoint = Endpoint::new(self.control.credentials);
         let mut endpoint =
             endpoint.map_err(|error| Stop::Local(refused("create a poll")(error)))?;
         let started = Instant::now();
         endpoint.dial(member.address, Some(member.id), purpose.clone());
-        while started.elapsed() / 2 < self.node.config.heartbeat_timeout {
+        while started.elapsed() / 2 < self.control.config.heartbeat_timeout {
             match endpoint.wait(PAUSE).pop() {
                 Some(NetEvent::Opened(connection, _)) => {
                     return self.adopt(endpoint.detach(connection).ok_or(Stop::Broken(peer))?);
@@ -74,14 +74,22 @@ impl Waiter {
 
     /// The link that `peer` has dialled, if it has.
     pub fn collect(&self, peer: usize, direct: bool) -> Result<Option<TcpLink>, Stop> {
-        let stream = self.node.state().mailbox.remove(&self.key(peer, direct));
+        let stream = self
+            .control
+            .state()
+            .accepted_links
+            .remove(&self.key(peer, direct));
         stream.map(|stream| self.adopt(stream)).transpose()
     }
 
     pub fn accept(&mut self, peer: usize, direct: bool) -> Result<TcpLink, Stop> {
         loop {
             // Asked first: a link that was dialled before its rank went is in the mailbox by now.
-            let is_gone = self.node.state().gone.contains(&self.roster.members[peer]);
+            let is_gone = self
+                .control
+                .state()
+                .gone
+                .contains(&self.rank_map.members[peer]);
             match self.collect(peer, direct)? {
                 Some(link) => return Ok(link),
                 None if is_gone => return Err(Stop::Broken(peer)),
@@ -91,7 +99,7 @@ impl Waiter {
     }
 }
 
-impl Lane {
+impl Channel {
     /// Links this rank to its peers, and agrees with all ranks on what kind of link the group has.
     pub(super) fn link_up(&mut self, header: Header) -> Result<LinkKind, Stop> {
         let peers: Vec<usize> = self.topology.peers().into_iter().collect();
@@ -107,15 +115,15 @@ impl Lane {
 
         // Peers may leave as soon as the next collective is through, and a control connection that
         // was still being dialled would then take them for dead.
-        let (node, timeout) = (
-            &self.waiter.node,
-            self.waiter.node.config.collective_timeout,
+        let (control, timeout) = (
+            &self.waiter.control,
+            self.waiter.control.config.collective_timeout,
         );
-        drop(node.wait(timeout, |state| state.is_linked || state.failure.is_some()));
+        drop(control.wait(timeout, |state| state.is_linked || state.failure.is_some()));
 
         let mut collective = self.collective(header);
         collective.all_reduce(&mut all_shared, DataType::U8, ReduceOp::Min)?;
-        let wants_tcp = self.waiter.node.config.link == Some(LinkKind::Tcp);
+        let wants_tcp = self.waiter.control.config.link == Some(LinkKind::Tcp);
         Ok(match all_shared == [1] && !wants_tcp {
             true => LinkKind::SharedMemory,
             false => LinkKind::Tcp,
@@ -134,12 +142,13 @@ impl Lane {
     /// The lower rank of each pair on this host offers a segment, and the higher says if it could
     /// open it. Says whether all of this rank's links are now shared.
     fn share_memory(&mut self, peers: &[usize]) -> Result<bool, Stop> {
-        let (roster, me) = (self.waiter.roster.clone(), self.topology.rank);
-        let choice = self.waiter.node.config.link;
-        let is_near = |peer: &usize| roster.member(*peer).host_key == roster.member(me).host_key;
+        let (rank_map, me) = (self.waiter.rank_map.clone(), self.topology.rank);
+        let choice = self.waiter.control.config.link;
+        let is_near =
+            |peer: &usize| rank_map.member(*peer).host_key == rank_map.member(me).host_key;
         let (lower, higher): (Vec<usize>, Vec<usize>) =
             peers.iter().copied().filter(is_near).partition(|&p| p < me);
-        let share = HOST_BUDGET / 2 / roster.ranks_on_this_host();
+        let share = HOST_BUDGET / 2 / rank_map.ranks_on_this_host();
         let large = 1 << share.clamp(SMALLEST_RING, LARGEST_RING).ilog2();
         let neighbours = self.topology.ring_neighbours();
         let length = |peer: usize| {
@@ -189,9 +198,11 @@ impl Lane {
 
     /// Says why some links stay on TCP, or refuses if shared memory was asked for.
     fn fall_back(&self, obstacle: Option<io::Error>) -> Result<(), Stop> {
-        let Waiter { node, roster, .. } = &self.waiter;
-        let name = roster.view.name(roster.members[roster.rank]);
-        if node.config.link == Some(LinkKind::SharedMemory) {
+        let Waiter {
+            control, rank_map, ..
+        } = &self.waiter;
+        let name = rank_map.view.name(rank_map.members[rank_map.rank]);
+        if control.config.link == Some(LinkKind::SharedMemory) {
             let why = obstacle.map(|error| error.to_string());
             let why =
                 why.unwrap_or("a peer is on another host, or cannot or will not use it".into());

@@ -8,11 +8,11 @@ use std::{
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
-use super::Roster;
+use super::RankMap;
 use crate::{
     algorithm::{Blocked, Stop, Wait},
     call::shorten,
-    control::{Failure, History, LaneRecord, MAX_TEXT, Node, Survey},
+    control::{CallHistory, ChannelRecord, ControlHandle, Failure, MAX_TEXT, Survey},
     link::{Links, Wants},
     system::{lock, refused, warn},
 };
@@ -20,16 +20,16 @@ use crate::{
 /// A wait shorter than this is not worth a system call.
 const BUSY_SPIN: Duration = Duration::from_micros(10);
 /// Until this, a caller offers its core to others instead of sleeping: waking up costs as much.
-const POLITE_SPIN: Duration = Duration::from_micros(200);
+const YIELDING_SPIN: Duration = Duration::from_micros(200);
 /// The longest sleep between two looks at the clock.
-const NAP: Duration = Duration::from_millis(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// When a send or receive first checks that it is not deadlocked.
 const DEADLOCK_CHECK: Duration = Duration::from_millis(500);
 
 pub(super) struct Waiter {
-    pub node: Arc<Node>,
-    pub roster: Arc<Roster>,
-    pub record: Arc<LaneRecord>,
+    pub control: Arc<ControlHandle>,
+    pub rank_map: Arc<RankMap>,
+    pub record: Arc<ChannelRecord>,
     poll: Poll,
     events: Events,
     /// Zero where ranks outnumber cores, since the awaited rank may need this one's.
@@ -44,23 +44,23 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(node: Arc<Node>, roster: Arc<Roster>) -> io::Result<Self> {
+    pub fn new(control: Arc<ControlHandle>, rank_map: Arc<RankMap>) -> io::Result<Self> {
         let poll = Poll::new()?;
-        let record = Arc::new(LaneRecord {
-            id: roster.lane,
-            generation: roster.view.generation,
-            history: History::new().into(),
+        let record = Arc::new(ChannelRecord {
+            id: rank_map.channel,
+            generation: rank_map.view.generation,
+            history: CallHistory::new().into(),
             waker: Waker::new(poll.registry(), Token(0))?,
         });
-        let mut state = node.state();
-        state.lanes.retain(|lane| lane.strong_count() > 0);
-        state.lanes.push(Arc::downgrade(&record));
+        let mut state = control.state();
+        state.channels.retain(|channel| channel.strong_count() > 0);
+        state.channels.push(Arc::downgrade(&record));
         drop(state);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let is_crowded = roster.ranks_on_this_host() > cores;
+        let is_crowded = rank_map.ranks_on_this_host() > cores;
         Ok(Self {
-            node,
-            roster,
+            control,
+            rank_map,
             record,
             poll,
             events: Events::with_capacity(32),
@@ -87,29 +87,29 @@ impl Waiter {
         self.progressed();
         self.may_yield = may_yield;
         self.first_stall = None;
-        self.next_warning = self.node.config.slow_warning;
+        self.next_warning = self.control.config.slow_warning;
         self.next_deadlock_check = DEADLOCK_CHECK;
     }
 
     pub fn check(&self) -> Result<(), Stop> {
-        match self.node.is_healthy(self.record.generation) {
+        match self.control.is_healthy(self.record.generation) {
             true => Ok(()),
             false => Err(Stop::Poisoned),
         }
     }
 
     pub fn survey(&self) -> Survey<'_> {
-        self.roster.survey(&self.node)
+        self.rank_map.survey(&self.control)
     }
 
     /// Sleeps until a link or the control thread has news. `peer` is the rank that is awaited.
     pub fn sleep(&mut self, peer: usize) -> Result<(), Stop> {
         self.check()?;
         let waited = self.first_stall.get_or_insert_with(Instant::now).elapsed();
-        let timeout = self.node.config.collective_timeout;
-        if waited > NAP && self.events.is_empty() {
-            let rank = self.roster.members[peer];
-            self.node.keep_watching(self.record.generation, rank);
+        let timeout = self.control.config.collective_timeout;
+        if waited > LONGEST_SLEEP && self.events.is_empty() {
+            let rank = self.rank_map.members[peer];
+            self.control.keep_watching(self.record.generation, rank);
         }
         let due = timeout.min(self.next_warning).min(self.next_deadlock_check);
         if waited >= due {
@@ -117,7 +117,7 @@ impl Waiter {
         }
         match self
             .poll
-            .poll(&mut self.events, Some(NAP.min(due - waited)))
+            .poll(&mut self.events, Some(LONGEST_SLEEP.min(due - waited)))
         {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                 Err(Stop::Local(refused("wait for peers")(error)))
@@ -133,7 +133,7 @@ impl Waiter {
             return Ok(());
         };
         let is_collective = call.signature.kind.is_collective();
-        let timeout = self.node.config.collective_timeout;
+        let timeout = self.control.config.collective_timeout;
         let must_warn = waited >= self.next_warning;
         if must_warn {
             self.next_warning = waited * 2;
@@ -149,7 +149,7 @@ impl Waiter {
 
         let survey = self.survey();
         self.check()?;
-        let me = self.roster.rank;
+        let me = self.rank_map.rank;
         let (name, late) = (survey.name(&[me]), survey.late(&call.signature, peer));
         let failure = if !is_collective && let Some(other) = survey.deadlock(me, &mine) {
             Failure::Mismatch(format!("{name} called {call}, but {late} called {other}"))
@@ -168,7 +168,7 @@ impl Waiter {
             }
             return Ok(());
         };
-        self.node.fail(self.record.generation, failure);
+        self.control.fail(self.record.generation, failure);
         Err(Stop::Poisoned)
     }
 
@@ -181,7 +181,7 @@ impl Waiter {
         let stalled = now - *self.stall.get_or_insert(now);
         if stalled < self.busy_spin {
             std::hint::spin_loop();
-        } else if self.may_yield && stalled < POLITE_SPIN {
+        } else if self.may_yield && stalled < YIELDING_SPIN {
             std::thread::yield_now();
         } else {
             return false;
@@ -221,7 +221,7 @@ impl Wait for Waiter {
             return self.arm(links, blocked);
         }
         let peer = blocked.receiving_from.or(blocked.sending_to);
-        self.sleep(peer.unwrap_or(self.roster.rank))
+        self.sleep(peer.unwrap_or(self.rank_map.rank))
     }
 
     fn progressed(&mut self) {

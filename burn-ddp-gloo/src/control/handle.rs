@@ -14,7 +14,7 @@ use std::{
 
 use mio::{Waker, net::TcpStream};
 
-use super::{Failure, History, Report, View, membership::Input};
+use super::{CallHistory, CallReport, Failure, View, membership::Input};
 use crate::{
     Error, GroupConfig, Result,
     call::Call,
@@ -33,15 +33,15 @@ pub(crate) enum Command {
 }
 
 /// How the control thread sees a lane.
-pub(crate) struct LaneRecord {
+pub(crate) struct ChannelRecord {
     pub id: u64,
     pub generation: u64,
-    pub history: Mutex<History<Call>>,
+    pub history: Mutex<CallHistory<Call>>,
     pub waker: Waker,
 }
 
 /// The control thread's latest conclusions.
-pub(crate) struct State {
+pub(crate) struct ControlState {
     pub view: Arc<View>,
     pub rank: usize,
     pub failure: Option<Failure>,
@@ -51,19 +51,19 @@ pub(crate) struct State {
     pub has_joiners: bool,
     /// Whether every control connection that this rank should dial is up.
     pub is_linked: bool,
-    pub reports: BTreeMap<usize, Report>,
+    pub reports: BTreeMap<usize, CallReport>,
     /// Data links that peers have dialled, until a lane collects them.
-    pub mailbox: HashMap<LinkKey, TcpStream>,
-    pub lanes: Vec<Weak<LaneRecord>>,
+    pub accepted_links: HashMap<LinkKey, TcpStream>,
+    pub channels: Vec<Weak<ChannelRecord>>,
 }
 
-impl State {
+impl ControlState {
     fn is_healthy(&self, generation: u64) -> bool {
         self.view.generation == generation && self.failure.is_none() && self.halted.is_none()
     }
 
-    pub fn live_lanes(&self) -> impl Iterator<Item = Arc<LaneRecord>> {
-        self.lanes.iter().filter_map(Weak::upgrade)
+    pub fn live_channels(&self) -> impl Iterator<Item = Arc<ChannelRecord>> {
+        self.channels.iter().filter_map(Weak::upgrade)
     }
 
     pub fn round(&self) -> u64 {
@@ -72,12 +72,12 @@ impl State {
 }
 
 /// This process as a member of the group.
-pub(crate) struct Node {
+pub(crate) struct ControlHandle {
     pub config: GroupConfig,
     pub credentials: Credentials,
     pub bytes_sent: AtomicU64,
     pub collectives: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<ControlState>,
     changed: Condvar,
     /// The generation in which calls may run, if any, for a check that takes no lock.
     healthy: AtomicU64,
@@ -85,7 +85,7 @@ pub(crate) struct Node {
     waker: Waker,
 }
 
-impl Node {
+impl ControlHandle {
     pub(super) fn new(
         config: GroupConfig,
         credentials: Credentials,
@@ -98,7 +98,7 @@ impl Node {
             bytes_sent: AtomicU64::new(0),
             collectives: AtomicU64::new(0),
             healthy: AtomicU64::new(view.generation),
-            state: Mutex::new(State {
+            state: Mutex::new(ControlState {
                 view,
                 rank,
                 failure: None,
@@ -108,8 +108,8 @@ impl Node {
                 has_joiners: false,
                 is_linked: false,
                 reports: BTreeMap::new(),
-                mailbox: HashMap::new(),
-                lanes: Vec::new(),
+                accepted_links: HashMap::new(),
+                channels: Vec::new(),
             }),
             changed: Condvar::new(),
             commands,
@@ -117,27 +117,31 @@ impl Node {
         }
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, ControlState> {
         lock(&self.state)
     }
 
     /// Lets everyone who waits see a change. Lanes are only woken for what concerns them.
-    pub(super) fn publish(&self, state: &State, wake_lanes: bool) {
+    pub(super) fn publish(&self, state: &ControlState, wake_channels: bool) {
         let generation = state.view.generation;
         let healthy = state.is_healthy(generation).then_some(generation);
         let healthy = healthy.unwrap_or(u64::MAX);
-        if self.healthy.swap(healthy, Ordering::AcqRel) != healthy || wake_lanes {
-            for lane in state.live_lanes() {
+        if self.healthy.swap(healthy, Ordering::AcqRel) != healthy || wake_channels {
+            for channel in state.live_channels() {
                 // A lane that is not woken looks again by itself a moment later.
-                let _ = lane.waker.wake();
+                let _ = channel.waker.wake();
             }
         }
         self.changed.notify_all();
     }
 
     /// Waits until `ready`, or until this process is out of the group, for `timeout` at most.
-    pub fn wait(&self, timeout: Duration, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let done = |state: &mut State| state.halted.is_some() || ready(state);
+    pub fn wait(
+        &self,
+        timeout: Duration,
+        ready: impl Fn(&ControlState) -> bool,
+    ) -> MutexGuard<'_, ControlState> {
+        let done = |state: &mut ControlState| state.halted.is_some() || ready(state);
         wait_until(&self.changed, self.state(), timeout, done)
     }
 
@@ -201,7 +205,7 @@ impl Node {
     }
 
     /// Asks every rank for its last calls, and gives the answers that came in time.
-    pub fn survey(&self) -> BTreeMap<usize, Report> {
+    pub fn survey(&self) -> BTreeMap<usize, CallReport> {
         let (round, generation, was_healthy) = {
             let state = self.state();
             let generation = state.view.generation;
