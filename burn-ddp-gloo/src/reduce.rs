@@ -43,19 +43,19 @@ impl ReduceOp {
 
 /// How many ranks' values each operand already covers. Only means need to know.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shares {
+pub(crate) struct RankCounts {
     pub mine: usize,
     pub theirs: usize,
     pub total: usize,
 }
 
-type Kernel = fn(&mut [u8], &[u8], Shares);
+type KernelFn = fn(&mut [u8], &[u8], RankCounts);
 
 /// Folds one buffer into another of the same length. Neither needs to be aligned.
 #[derive(Clone, Copy)]
-pub(crate) struct Reducer {
+pub(crate) struct ReduceKernel {
     pub width: usize,
-    pub kernel: Kernel,
+    pub apply: KernelFn,
 }
 
 macro_rules! integer_kernel {
@@ -72,7 +72,7 @@ macro_rules! integer_kernel {
 macro_rules! float_kernels {
     ($module:ident, $type:ident) => {
         mod $module {
-            use super::{Kernel, ReduceOp, combine};
+            use super::{KernelFn, ReduceOp, combine};
 
             /// Hardware passes on the payload of whichever NaN comes first.
             #[inline(always)]
@@ -88,17 +88,17 @@ macro_rules! float_kernels {
                 one_nan($type::from_bits(x.to_bits() | y.to_bits()))
             }
 
-            pub fn kernel(op: ReduceOp) -> Kernel {
+            pub fn kernel(op: ReduceOp) -> KernelFn {
                 match op {
                     ReduceOp::Sum => |a, b, _| combine(a, b, |a: $type, b| one_nan(a + b)),
                     ReduceOp::Product => |a, b, _| combine(a, b, |a: $type, b| one_nan(a * b)),
                     ReduceOp::Min => |a, b, _| combine(a, b, min),
                     ReduceOp::Max => |a, b, _| combine(a, b, |a: $type, b| -min(-a, -b)),
-                    ReduceOp::Mean => |a, b, shares| {
-                        let total = shares.total as $type;
-                        if shares.mine + shares.theirs < shares.total {
+                    ReduceOp::Mean => |a, b, counts| {
+                        let total = counts.total as $type;
+                        if counts.mine + counts.theirs < counts.total {
                             combine(a, b, |a: $type, b| one_nan(a + b));
-                        } else if shares.total.is_power_of_two() {
+                        } else if counts.total.is_power_of_two() {
                             let scale = total.recip();
                             combine(a, b, move |a: $type, b| one_nan((a + b) * scale));
                         } else {
@@ -128,22 +128,22 @@ macro_rules! half_kernel {
     };
 }
 
-impl Reducer {
+impl ReduceKernel {
     /// Merges buffers in which each byte is set by one rank at most.
-    pub const OVERLAY: Self = Self {
+    pub const BITWISE_OR: Self = Self {
         width: 1,
-        kernel: |a, b, _| combine(a, b, |a: u8, b| a | b),
+        apply: |a, b, _| combine(a, b, |a: u8, b| a | b),
     };
 
     /// Adds what [`widen`] made.
     pub const WIDE_SUM: Self = Self {
         width: size_of::<i128>(),
-        kernel: |a, b, _| combine(a, b, i128::wrapping_add),
+        apply: |a, b, _| combine(a, b, i128::wrapping_add),
     };
 
     /// The mean of integers is not a fold: see [`widen`].
     pub fn new(data_type: DataType, op: ReduceOp) -> Self {
-        let kernel: Kernel = match data_type {
+        let apply: KernelFn = match data_type {
             DataType::F32 => single::kernel(op),
             DataType::F64 => double::kernel(op),
             DataType::F16 => half_kernel!(f16, op),
@@ -158,7 +158,7 @@ impl Reducer {
             DataType::U64 => integer_kernel!(u64, op),
         };
         let width = data_type.width();
-        Self { width, kernel }
+        Self { width, apply }
     }
 }
 
@@ -184,16 +184,16 @@ pub(crate) fn narrow_mean(sums: &[u8], ranks: usize, into: &mut [u8], data_type:
 }
 
 /// Keeps the mean so far rather than the sum, which would overflow 16 bits.
-fn running_mean(into: &mut [u8], from: &[u8], shares: Shares) {
-    let both = (shares.mine + shares.theirs) as f32;
-    let (mine, theirs) = (shares.mine as f32 / both, shares.theirs as f32 / both);
+fn running_mean(into: &mut [u8], from: &[u8], counts: RankCounts) {
+    let both = (counts.mine + counts.theirs) as f32;
+    let (mine, theirs) = (counts.mine as f32 / both, counts.theirs as f32 / both);
     combine(into, from, move |a: f32, b| {
         single::one_nan(a * mine + b * theirs)
     });
 }
 
 /// Runs an `f32` kernel on 16-bit floats, a block at a time.
-fn in_f32<T: Pod>(into: &mut [u8], from: &[u8], shares: Shares, kernel: Kernel)
+fn in_f32<T: Pod>(into: &mut [u8], from: &[u8], counts: RankCounts, kernel: KernelFn)
 where
     [T]: HalfFloatSliceExt,
 {
@@ -206,7 +206,7 @@ where
         narrow.convert_to_f32_slice(a);
         cast_slice_mut(narrow).copy_from_slice(from);
         narrow.convert_to_f32_slice(b);
-        kernel(cast_slice_mut(a), cast_slice(b), shares);
+        kernel(cast_slice_mut(a), cast_slice(b), counts);
         narrow.convert_from_f32_slice(a);
         into.copy_from_slice(cast_slice(narrow));
     }

@@ -17,9 +17,9 @@ pub(crate) use wire::{Blocked, Merge, Stop, Wait, Wire};
 use crate::{
     ReduceOp,
     element::DataType,
-    reduce::{Reducer, Shares, narrow_mean, widen},
+    reduce::{RankCounts, ReduceKernel, narrow_mean, widen},
 };
-use topology::{Ring, Source};
+use topology::{ReducePeer, Ring};
 use wire::Outgoing;
 
 /// Ring segments in flight at once, so that a link has work while its last segment is reduced.
@@ -30,9 +30,9 @@ const PIPELINE_DEPTH: usize = 4;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
     /// The largest all-reduce that rides on the sweep.
-    pub sweep_reduce: usize,
+    pub small_all_reduce: usize,
     /// The largest result of any other collective that does.
-    pub sweep_other: usize,
+    pub small_other: usize,
     /// Bytes per ring segment; a multiple of every element's width.
     pub segment: usize,
 }
@@ -40,8 +40,8 @@ pub(crate) struct Tuning {
 impl Tuning {
     pub fn for_size(ranks: usize) -> Self {
         Self {
-            sweep_reduce: (ranks << 14).min(256 << 10),
-            sweep_other: (ranks << 10).max(8 << 10),
+            small_all_reduce: (ranks << 14).min(256 << 10),
+            small_other: (ranks << 10).max(8 << 10),
             segment: 128 << 10,
         }
     }
@@ -56,7 +56,7 @@ pub(crate) struct Executor<'a> {
 
 impl Executor<'_> {
     pub fn barrier(&mut self) -> Result<(), Stop> {
-        self.sweep(&mut [], Reducer::OVERLAY)
+        self.recursive_doubling(&mut [], ReduceKernel::BITWISE_OR)
     }
 
     pub fn all_reduce(
@@ -67,11 +67,11 @@ impl Executor<'_> {
     ) -> Result<(), Stop> {
         if op == ReduceOp::Mean && !data_type.is_float() {
             let mut sums = widen(data, data_type);
-            self.all_reduce_with(&mut sums, Reducer::WIDE_SUM)?;
+            self.all_reduce_with(&mut sums, ReduceKernel::WIDE_SUM)?;
             narrow_mean(&sums, self.topology.size, data, data_type);
             return Ok(());
         }
-        self.all_reduce_with(data, Reducer::new(data_type, op))
+        self.all_reduce_with(data, ReduceKernel::new(data_type, op))
     }
 
     /// Leaves this rank's chunk of `data` reduced, and the other chunks in no useful state.
@@ -82,35 +82,41 @@ impl Executor<'_> {
         op: ReduceOp,
     ) -> Result<(), Stop> {
         let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
-        if integer_mean || data.len() <= self.tuning.sweep_other {
+        if integer_mean || data.len() <= self.tuning.small_other {
             return self.all_reduce(data, data_type, op);
         }
         self.barrier()?;
         let (ring, size) = (&self.topology.everyone, self.topology.size);
-        let reducer = Reducer::new(data_type, op);
-        self.circulate(ring, data, data.len() / size, 0..size - 1, reducer)
+        let kernel = ReduceKernel::new(data_type, op);
+        self.run_ring(ring, data, data.len() / size, 0..size - 1, kernel)
     }
 
     /// Fills `data`, which holds this rank's chunk and is zero elsewhere.
     pub fn all_gather(&mut self, data: &mut [u8]) -> Result<(), Stop> {
-        if data.len() <= self.tuning.sweep_other {
-            return self.sweep(data, Reducer::OVERLAY);
+        if data.len() <= self.tuning.small_other {
+            return self.recursive_doubling(data, ReduceKernel::BITWISE_OR);
         }
         self.barrier()?;
         let (ring, size) = (&self.topology.everyone, self.topology.size);
         let steps = size - 1..2 * (size - 1);
-        self.circulate(ring, data, data.len() / size, steps, Reducer::OVERLAY)
+        self.run_ring(
+            ring,
+            data,
+            data.len() / size,
+            steps,
+            ReduceKernel::BITWISE_OR,
+        )
     }
 
     pub fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<(), Stop> {
         let Topology { rank, .. } = *self.topology;
-        if data.len() <= self.tuning.sweep_other {
+        if data.len() <= self.tuning.small_other {
             // On a copy, so that a failed broadcast leaves a rank's own values in place.
             let mut copy = match rank == root {
                 true => data.to_vec(),
                 false => vec![0; data.len()],
             };
-            self.sweep(&mut copy, Reducer::OVERLAY)?;
+            self.recursive_doubling(&mut copy, ReduceKernel::BITWISE_OR)?;
             data.copy_from_slice(&copy);
             return Ok(());
         }
@@ -123,70 +129,76 @@ impl Executor<'_> {
         if self.topology.team[0] == leader && rank <= root {
             let from = (rank != root).then_some(next);
             let to = (rank != leader).then_some(previous);
-            self.wire.pass_on((from, to), data, Merge::Replace)?;
+            self.wire.relay_all((from, to), data, Merge::Replace)?;
             if rank != root {
                 return Ok(());
             }
         }
         let from = (rank != root).then_some(previous);
         let to = (next != leader).then_some(next);
-        self.wire.pass_on((from, to), data, Merge::Replace)
+        self.wire.relay_all((from, to), data, Merge::Replace)
     }
 
-    fn all_reduce_with(&mut self, data: &mut [u8], reducer: Reducer) -> Result<(), Stop> {
+    fn all_reduce_with(&mut self, data: &mut [u8], kernel: ReduceKernel) -> Result<(), Stop> {
         // Between two ranks one swap moves no more bytes than a ring, and passes over them once.
-        if self.topology.size <= 2 || data.len() <= self.tuning.sweep_reduce {
-            return self.sweep(data, reducer);
+        if self.topology.size <= 2 || data.len() <= self.tuning.small_all_reduce {
+            return self.recursive_doubling(data, kernel);
         }
         self.barrier()?;
-        let Topology { team, seat, .. } = self.topology;
-        let above = seat.checked_sub(1).map(|seat| team[seat]);
-        let below = team.get(seat + 1).copied();
-        let from_below = self.merge(reducer, 1, team.len() - seat - 1);
-        self.wire.pass_on((below, above), data, from_below)?;
+        let Topology {
+            team,
+            index_in_team,
+            ..
+        } = self.topology;
+        let above = index_in_team
+            .checked_sub(1)
+            .map(|index_in_team| team[index_in_team]);
+        let below = team.get(index_in_team + 1).copied();
+        let from_below = self.merge(kernel, 1, team.len() - index_in_team - 1);
+        self.wire.relay_all((below, above), data, from_below)?;
         if let Some(ring) = &self.topology.leaders {
             let count = ring.members.len();
             if count == 2 {
-                let merge = self.merge(reducer, team.len(), self.topology.size - team.len());
-                self.wire.swap(ring.next(), data, merge)?;
+                let merge = self.merge(kernel, team.len(), self.topology.size - team.len());
+                self.wire.exchange(ring.next(), data, merge)?;
             } else {
-                let chunk = data.len().div_ceil(count).next_multiple_of(reducer.width);
-                self.circulate(ring, data, chunk, 0..2 * (count - 1), reducer)?;
+                let chunk = data.len().div_ceil(count).next_multiple_of(kernel.width);
+                self.run_ring(ring, data, chunk, 0..2 * (count - 1), kernel)?;
             }
         }
-        self.wire.pass_on((above, below), data, Merge::Replace)
+        self.wire.relay_all((above, below), data, Merge::Replace)
     }
 
-    fn merge(&self, reducer: Reducer, mine: usize, theirs: usize) -> Merge {
+    fn merge(&self, kernel: ReduceKernel, mine: usize, theirs: usize) -> Merge {
         let total = self.topology.size;
-        let shares = Shares {
+        let counts = RankCounts {
             mine,
             theirs,
             total,
         };
-        Merge::Reduce(reducer, shares)
+        Merge::Reduce(kernel, counts)
     }
 
     /// An all-reduce in log n rounds: up the trees, across the butterfly, and down again.
-    fn sweep(&mut self, data: &mut [u8], reducer: Reducer) -> Result<(), Stop> {
+    fn recursive_doubling(&mut self, data: &mut [u8], kernel: ReduceKernel) -> Result<(), Stop> {
         let topology = self.topology;
         let mut covered = 1;
-        for &Source { rank, share } in &topology.children {
-            let merge = self.merge(reducer, covered, share);
-            self.wire.take(rank, data, merge)?;
-            covered += share;
+        for &ReducePeer { rank, covers } in &topology.children {
+            let merge = self.merge(kernel, covered, covers);
+            self.wire.receive(rank, data, merge)?;
+            covered += covers;
         }
         if let Some(parent) = topology.parent {
-            self.wire.give(parent, data)?;
-            self.wire.take(parent, data, Merge::Replace)?;
+            self.wire.send(parent, data)?;
+            self.wire.receive(parent, data, Merge::Replace)?;
         }
-        for &Source { rank, share } in &topology.partners {
-            let merge = self.merge(reducer, covered, share);
-            self.wire.swap(rank, data, merge)?;
-            covered += share;
+        for &ReducePeer { rank, covers } in &topology.partners {
+            let merge = self.merge(kernel, covered, covers);
+            self.wire.exchange(rank, data, merge)?;
+            covered += covers;
         }
         for child in topology.children.iter().rev() {
-            self.wire.give(child.rank, data)?;
+            self.wire.send(child.rank, data)?;
         }
         Ok(())
     }
@@ -196,13 +208,13 @@ impl Executor<'_> {
     ///
     /// A few segments of every chunk go through all the steps before the next few start, so they
     /// are still in cache when they are passed on.
-    fn circulate(
+    fn run_ring(
         &mut self,
         ring: &Ring,
         data: &mut [u8],
         chunk: usize,
         steps: Range<usize>,
-        reducer: Reducer,
+        kernel: ReduceKernel,
     ) -> Result<(), Stop> {
         let (members, length, segment) = (ring.members.len(), data.len(), self.tuning.segment);
         let total = self.topology.size;
@@ -219,12 +231,12 @@ impl Executor<'_> {
         };
         let incoming = |piece| {
             let mine = ring.covered[0];
-            let merge = ring.covered.get(step_of(piece) + 1).map(|both| Shares {
+            let merge = ring.covered.get(step_of(piece) + 1).map(|both| RankCounts {
                 mine,
                 theirs: both - mine,
                 total,
             });
-            let merge = merge.map_or(Merge::Replace, |shares| Merge::Reduce(reducer, shares));
+            let merge = merge.map_or(Merge::Replace, |counts| Merge::Reduce(kernel, counts));
             (range_of(piece, 2), merge)
         };
         let outgoing = |piece| Outgoing {

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 
 /// A rank to reduce with, and the number of ranks whose values its buffer covers by then.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Source {
+pub(crate) struct ReducePeer {
     pub rank: usize,
-    pub share: usize,
+    pub covers: usize,
 }
 
 #[derive(Debug)]
@@ -54,15 +54,15 @@ pub(crate) struct Topology {
     pub size: usize,
     /// Trees, whose roots are a power of two of the leaders, ...
     pub parent: Option<usize>,
-    pub children: Vec<Source>,
+    pub children: Vec<ReducePeer>,
     /// ... and a butterfly among the roots.
-    pub partners: Vec<Source>,
+    pub partners: Vec<ReducePeer>,
     /// All ranks, team after team.
     pub everyone: Ring,
     /// The leaders, if this rank is one.
     pub leaders: Option<Ring>,
     pub team: Vec<usize>,
-    pub seat: usize,
+    pub index_in_team: usize,
     /// The leader of each rank's team.
     pub leader_of: Vec<usize>,
 }
@@ -74,7 +74,7 @@ impl Topology {
         let one_host = hosts.iter().all(|&host| host == hosts[0]);
         let mut teams: Vec<Vec<usize>> = Vec::new();
         let mut leader_of = Vec::with_capacity(size);
-        let (mut team_index, mut seat) = (0, 0);
+        let (mut team_index, mut index_in_team) = (0, 0);
         for (member, &host) in hosts.iter().enumerate() {
             let found = teams.iter().position(|team| hosts[team[0]] == host);
             let index = found.filter(|_| !one_host).unwrap_or(teams.len());
@@ -82,7 +82,7 @@ impl Topology {
                 teams.push(Vec::new());
             }
             if member == rank {
-                (team_index, seat) = (index, teams[index].len());
+                (team_index, index_in_team) = (index, teams[index].len());
             }
             teams[index].push(member);
             leader_of.push(teams[index][0]);
@@ -90,7 +90,7 @@ impl Topology {
 
         let order = teams.concat();
         let singles: Vec<&[usize]> = order.chunks(1).collect();
-        let position = teams[..team_index].iter().map(Vec::len).sum::<usize>() + seat;
+        let position = teams[..team_index].iter().map(Vec::len).sum::<usize>() + index_in_team;
         let teams: Vec<&[usize]> = teams.iter().map(Vec::as_slice).collect();
         let mut topology = Self {
             rank,
@@ -99,13 +99,14 @@ impl Topology {
             children: Vec::new(),
             partners: Vec::new(),
             everyone: Ring::new(&singles, position, order.clone()),
-            leaders: (seat == 0).then(|| Ring::new(&teams, team_index, (0..teams.len()).collect())),
+            leaders: (index_in_team == 0)
+                .then(|| Ring::new(&teams, team_index, (0..teams.len()).collect())),
             team: teams[team_index].to_vec(),
-            seat,
+            index_in_team,
             leader_of,
         };
         topology.join_team_tree();
-        if seat == 0 {
+        if index_in_team == 0 {
             topology.join_leaders(&teams, team_index);
         }
         topology
@@ -113,13 +114,13 @@ impl Topology {
 
     /// A binomial tree: a seat's parent is the seat without its lowest set bit.
     fn join_team_tree(&mut self) {
-        let (team, seat) = (&self.team, self.seat);
-        self.parent = (seat > 0).then(|| team[seat & (seat - 1)]);
-        let steps = (0..seat.trailing_zeros()).map(|bit| 1 << bit);
-        let children = steps.take_while(|step| seat + step < team.len());
-        self.children.extend(children.map(|step: usize| Source {
-            rank: team[seat + step],
-            share: step.min(team.len() - seat - step),
+        let (team, index_in_team) = (&self.team, self.index_in_team);
+        self.parent = (index_in_team > 0).then(|| team[index_in_team & (index_in_team - 1)]);
+        let steps = (0..index_in_team.trailing_zeros()).map(|bit| 1 << bit);
+        let children = steps.take_while(|step| index_in_team + step < team.len());
+        self.children.extend(children.map(|step: usize| ReducePeer {
+            rank: team[index_in_team + step],
+            covers: step.min(team.len() - index_in_team - step),
         }));
     }
 
@@ -130,8 +131,8 @@ impl Topology {
             return;
         }
         if let Some(extra) = teams.get(index + roots) {
-            let (rank, share) = (extra[0], extra.len());
-            self.children.push(Source { rank, share });
+            let (rank, covers) = (extra[0], extra.len());
+            self.children.push(ReducePeer { rank, covers });
         }
         let under = |root: usize| -> usize {
             let folded = teams[root..].iter().step_by(roots);
@@ -140,9 +141,9 @@ impl Topology {
         for step in (0..roots.ilog2()).map(|bit| 1 << bit) {
             let partner = index ^ step;
             let first = partner & !(step - 1);
-            self.partners.push(Source {
+            self.partners.push(ReducePeer {
                 rank: teams[partner][0],
-                share: (first..first + step).map(under).sum(),
+                covers: (first..first + step).map(under).sum(),
             });
         }
     }
@@ -157,8 +158,8 @@ impl Topology {
     /// Every rank that this one needs a link to. Each of them needs a link to this one.
     pub fn peers(&self) -> BTreeSet<usize> {
         let mut peers = self.ring_neighbours();
-        let sources = self.children.iter().chain(&self.partners);
-        peers.extend(sources.map(|source| source.rank).chain(self.parent));
+        let others = self.children.iter().chain(&self.partners);
+        peers.extend(others.map(|other| other.rank).chain(self.parent));
         peers
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     Error,
     call::Header,
     link::{Link, Links},
-    reduce::{Reducer, Shares},
+    reduce::{RankCounts, ReduceKernel},
 };
 
 /// Why a transfer ended early.
@@ -19,7 +19,7 @@ pub(crate) enum Stop {
     /// This rank is in a different call.
     Mismatch(usize, Header),
     /// The generation has failed.
-    Poisoned,
+    GenerationFailed,
     /// Something failed on this rank alone.
     Local(Error),
 }
@@ -45,7 +45,7 @@ pub(crate) trait Wait {
 #[derive(Clone, Copy)]
 pub(crate) enum Merge {
     Replace,
-    Reduce(Reducer, Shares),
+    Reduce(ReduceKernel, RankCounts),
 }
 
 /// A part of the buffer to send, and the incoming piece that has to fill it first.
@@ -114,11 +114,11 @@ impl Wire<'_> {
     fn pull(&mut self, peer: usize, into: &mut [u8], merge: Merge) -> Result<usize, Stop> {
         self.on_link(peer, |link| match merge {
             Merge::Replace if !into.is_empty() => link.receive(into),
-            Merge::Reduce(reducer, shares) if into.len() >= reducer.width => {
-                let arrived = link.peek(reducer.width)?;
-                let count = arrived.len().min(into.len()) & !(reducer.width - 1);
+            Merge::Reduce(kernel, counts) if into.len() >= kernel.width => {
+                let arrived = link.peek(kernel.width)?;
+                let count = arrived.len().min(into.len()) & !(kernel.width - 1);
                 if count > 0 {
-                    (reducer.kernel)(&mut into[..count], &arrived[..count], shares);
+                    (kernel.apply)(&mut into[..count], &arrived[..count], counts);
                     link.consume(count);
                 }
                 Ok(count)
@@ -128,7 +128,7 @@ impl Wire<'_> {
     }
 
     /// Sends the header and `data`.
-    pub fn give(&mut self, peer: usize, data: &[u8]) -> Result<(), Stop> {
+    pub fn send(&mut self, peer: usize, data: &[u8]) -> Result<(), Stop> {
         let blocked = Blocked {
             sending_to: Some(peer),
             receiving_from: None,
@@ -144,12 +144,12 @@ impl Wire<'_> {
     }
 
     /// Checks the peer's header and merges its data into `data`.
-    pub fn take(&mut self, peer: usize, data: &mut [u8], merge: Merge) -> Result<(), Stop> {
+    pub fn receive(&mut self, peer: usize, data: &mut [u8], merge: Merge) -> Result<(), Stop> {
         self.transfer(peer, data, merge, false)
     }
 
     /// Gives and takes at once, in place.
-    pub fn swap(&mut self, peer: usize, data: &mut [u8], merge: Merge) -> Result<(), Stop> {
+    pub fn exchange(&mut self, peer: usize, data: &mut [u8], merge: Merge) -> Result<(), Stop> {
         self.transfer(peer, data, merge, true)
     }
 
@@ -158,10 +158,10 @@ impl Wire<'_> {
         peer: usize,
         data: &mut [u8],
         merge: Merge,
-        also_give: bool,
+        also_send: bool,
     ) -> Result<(), Stop> {
         let total = size_of::<Header>() + data.len();
-        let mut sent = if also_give { 0 } else { total };
+        let mut sent = if also_send { 0 } else { total };
         let (mut agreed, mut received) = (false, 0);
         while sent < total || !agreed || received < data.len() {
             let before = (sent, agreed, received);
@@ -237,7 +237,7 @@ impl Wire<'_> {
     }
 
     /// Relays the whole of `data`, as one link in a chain of ranks.
-    pub fn pass_on(
+    pub fn relay_all(
         &mut self,
         ends: (Option<usize>, Option<usize>),
         data: &mut [u8],

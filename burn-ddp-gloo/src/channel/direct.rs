@@ -27,19 +27,19 @@ impl DirectLinks {
 
 /// While a send is blocked it takes in what others send, so that ranks which all send before they
 /// receive do not wait for each other for ever.
-struct Hoarder<'a> {
+struct ReadAhead<'a> {
     waiter: &'a mut Waiter,
     incoming: &'a mut Links,
 }
 
-impl Wait for Hoarder<'_> {
+impl Wait for ReadAhead<'_> {
     fn idle(&mut self, links: &mut Links, blocked: Blocked) -> Result<(), Stop> {
         let mut took_some = false;
         for (peer, slot) in self.incoming.iter_mut().enumerate() {
             if slot.is_none() {
                 *slot = self.waiter.collect(peer, true)?.map(boxed);
             }
-            took_some |= slot.as_mut().is_some_and(|link| link.hoard());
+            took_some |= slot.as_mut().is_some_and(|link| link.read_ahead());
         }
         match took_some {
             true => Ok(()),
@@ -73,11 +73,11 @@ impl Channel {
         let waiter = &mut self.waiter;
         let mut wire = Wire {
             links: outgoing,
-            wait: &mut Hoarder { waiter, incoming },
+            wait: &mut ReadAhead { waiter, incoming },
             header,
             sent: 0,
         };
-        wire.give(to, data)?;
+        wire.send(to, data)?;
         Ok(wire.sent)
     }
 
@@ -94,6 +94,6 @@ impl Channel {
             header: matching_send.encode(),
             sent: 0,
         };
-        wire.take(from, data, Merge::Replace)
+        wire.receive(from, data, Merge::Replace)
     }
 }

@@ -228,7 +228,7 @@ impl Channel {
         } = &self.waiter;
         let generation = rank_map.view.generation;
         match stop {
-            Stop::Poisoned => {}
+            Stop::GenerationFailed => {}
             Stop::Broken(peer) => control.link_broke(generation, rank_map.members[peer]),
             Stop::Mismatch(peer, header) => {
                 // The header has only a hash of the label.

@@ -14,7 +14,7 @@ use crate::{
     algorithm::{Merge, Stop, Wire},
     call::Header,
     element::DataType,
-    link::{Link, Segment, SharedLink, TcpLink, Ticket},
+    link::{Link, Segment, SegmentOffer, SharedLink, TcpLink},
     net::{Endpoint, LinkKey, NetEvent, Purpose},
     system::{refused, warn},
 };
@@ -27,7 +27,7 @@ const SMALLEST_RING: usize = 64 << 10;
 
 /// Marks the messages that set up shared memory.
 const NEGOTIATION: Header = [0xff; 32];
-const NO_OFFER: Ticket = [0; 5];
+const NO_OFFER: SegmentOffer = [0; 5];
 
 impl Waiter {
     fn key(&self, from: usize, direct: bool) -> LinkKey {
@@ -161,23 +161,24 @@ impl Channel {
         for &peer in &higher {
             let created = is_allowed.then(|| Segment::create(length(peer)));
             let created = created.and_then(|made| made.map_err(|e| obstacle = Some(e)).ok());
-            let ticket = created.as_ref().map_or(NO_OFFER, |(_, ticket)| *ticket);
-            self.negotiation().give(peer, bytes_of(&ticket))?;
+            let offer = created.as_ref().map_or(NO_OFFER, |(_, offer)| *offer);
+            self.negotiation().send(peer, bytes_of(&offer))?;
             offered.push((peer, created.map(|(segment, _)| segment)));
         }
         for &peer in &lower {
-            let mut ticket = NO_OFFER;
+            let mut offer = NO_OFFER;
             let mut wire = self.negotiation();
-            wire.take(peer, bytes_of_mut(&mut ticket), Merge::Replace)?;
+            wire.receive(peer, bytes_of_mut(&mut offer), Merge::Replace)?;
             let segment =
-                (is_allowed && ticket != NO_OFFER).then(|| Segment::open(ticket, length(peer)));
+                (is_allowed && offer != NO_OFFER).then(|| Segment::open(offer, length(peer)));
             let segment = segment.and_then(|found| found.map_err(|e| obstacle = Some(e)).ok());
-            wire.give(peer, &[u8::from(segment.is_some())])?;
+            wire.send(peer, &[u8::from(segment.is_some())])?;
             opened.extend(segment.map(|segment| (peer, segment)));
         }
         for (peer, segment) in offered {
             let mut answer = [0];
-            self.negotiation().take(peer, &mut answer, Merge::Replace)?;
+            self.negotiation()
+                .receive(peer, &mut answer, Merge::Replace)?;
             opened.extend(segment.filter(|_| answer == [1]).map(|found| (peer, found)));
         }
 

@@ -94,7 +94,7 @@ impl Waiter {
     pub fn check(&self) -> Result<(), Stop> {
         match self.control.is_healthy(self.record.generation) {
             true => Ok(()),
-            false => Err(Stop::Poisoned),
+            false => Err(Stop::GenerationFailed),
         }
     }
 
@@ -169,7 +169,7 @@ impl Waiter {
             return Ok(());
         };
         self.control.fail(self.record.generation, failure);
-        Err(Stop::Poisoned)
+        Err(Stop::GenerationFailed)
     }
 
     /// Passes a moment without sleeping, unless the wait has gone on too long for that.

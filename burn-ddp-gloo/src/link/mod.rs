@@ -1,6 +1,6 @@
 //! Ordered streams of bytes between two ranks. The algorithms see nothing else.
 
-mod inbox;
+mod read_buffer;
 mod segment;
 mod shared;
 mod tcp;
@@ -9,7 +9,7 @@ use std::io;
 
 use mio::Registry;
 
-pub(crate) use segment::{Segment, Ticket};
+pub(crate) use segment::{Segment, SegmentOffer};
 pub(crate) use shared::SharedLink;
 pub(crate) use tcp::TcpLink;
 
@@ -48,7 +48,7 @@ pub(crate) trait Link: Send {
     fn arm(&mut self, registry: &Registry, wants: Wants) -> io::Result<()>;
 
     /// Keeps what has arrived for later, so that the sender can go on. Says whether it took any.
-    fn hoard(&mut self) -> bool {
+    fn read_ahead(&mut self) -> bool {
         false
     }
 }

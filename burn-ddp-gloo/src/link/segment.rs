@@ -10,7 +10,7 @@ use crate::system::random;
 pub(super) const TOKEN_BYTES: usize = 16;
 
 /// What the second process needs to open a segment: its token, then where to find it.
-pub(crate) type Ticket = [u64; 5];
+pub(crate) type SegmentOffer = [u64; 5];
 
 pub(crate) struct Segment {
     map: MmapRaw,
@@ -25,7 +25,7 @@ fn map(file: &File) -> io::Result<MmapRaw> {
 
 impl Segment {
     /// Reserves `length` zeroed bytes now, so that touching them later cannot fail.
-    pub fn create(length: usize) -> io::Result<(Self, Ticket)> {
+    pub fn create(length: usize) -> io::Result<(Self, SegmentOffer)> {
         let token: [u64; 2] = random()?;
         let (file, [a, b, c]) = platform::create(length)?;
         let map = map(&file)?;
@@ -35,8 +35,8 @@ impl Segment {
         Ok((Self { map, file }, [token[0], token[1], a, b, c]))
     }
 
-    pub fn open(ticket: Ticket, length: usize) -> io::Result<Self> {
-        let [first, second, place @ ..] = ticket;
+    pub fn open(offer: SegmentOffer, length: usize) -> io::Result<Self> {
+        let [first, second, place @ ..] = offer;
         let map = map(&platform::open(place)?)?;
         // SAFETY: the mapping is page-aligned, and is read only if it has the expected length.
         let token = || unsafe { map.as_ptr().cast::<[u64; 2]>().read_volatile() };
@@ -148,22 +148,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_segment_opens_only_with_its_ticket_and_only_until_it_is_sealed() {
-        let (mut segment, ticket) = Segment::create(4096).unwrap();
+    fn a_segment_opens_only_with_its_offer_and_only_until_it_is_sealed() {
+        let (mut segment, offer) = Segment::create(4096).unwrap();
         #[cfg(unix)]
         {
             use std::os::unix::fs::MetadataExt;
             let file = segment.file.as_ref().unwrap().metadata().unwrap();
             assert_eq!((file.mode() & 0o777, file.nlink()), (0o600, 0));
         }
-        let mut wrong_token = ticket;
+        let mut wrong_token = offer;
         wrong_token[0] ^= 1;
         assert!(Segment::open(wrong_token, 4096).is_err());
-        assert!(Segment::open(ticket, 8192).is_err());
-        drop(Segment::open(ticket, 4096).unwrap());
+        assert!(Segment::open(offer, 8192).is_err());
+        drop(Segment::open(offer, 4096).unwrap());
         segment.seal();
         #[cfg(windows)]
         drop(segment);
-        assert!(Segment::open(ticket, 4096).is_err());
+        assert!(Segment::open(offer, 4096).is_err());
     }
 }

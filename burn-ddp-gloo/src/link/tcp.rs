@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, Read, Write};
 
 use mio::{Interest, Registry, Token, net::TcpStream};
 
-use super::{Link, MAX_PEEK, Wants, attempt, copy_out, inbox::Inbox};
+use super::{Link, MAX_PEEK, Wants, attempt, copy_out, read_buffer::ReadBuffer};
 
 /// Bytes per system call: enough to pay for the call, few enough to stay in the shared cache.
 pub(super) const PIECE: usize = 1 << 20;
@@ -19,7 +19,7 @@ pub(crate) struct TcpLink {
     stream: TcpStream,
     interest: Interest,
     low_water: usize,
-    inbox: Inbox,
+    read_buffer: ReadBuffer,
 }
 
 impl TcpLink {
@@ -29,7 +29,7 @@ impl TcpLink {
             stream,
             interest: Interest::READABLE,
             low_water: 1,
-            inbox: Inbox::default(),
+            read_buffer: ReadBuffer::default(),
         })
     }
 }
@@ -45,21 +45,21 @@ impl Link for TcpLink {
     }
 
     fn peek(&mut self, least: usize) -> io::Result<&[u8]> {
-        while self.inbox.unread().len() < least {
+        while self.read_buffer.unread().len() < least {
             let read = |into: &mut [u8]| attempt(|| self.stream.read(into));
-            if self.inbox.refill(read)? == 0 {
+            if self.read_buffer.refill(read)? == 0 {
                 return Ok(&[]);
             }
         }
-        Ok(self.inbox.unread())
+        Ok(self.read_buffer.unread())
     }
 
     fn consume(&mut self, count: usize) {
-        self.inbox.consume(count);
+        self.read_buffer.consume(count);
     }
 
     fn receive(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.inbox.unread().is_empty() && into.len() >= DIRECT_READ {
+        if self.read_buffer.unread().is_empty() && into.len() >= DIRECT_READ {
             return attempt(|| self.stream.read(into));
         }
         copy_out(self, into)
@@ -80,7 +80,7 @@ impl Link for TcpLink {
         // The caller's last try may take in a few bytes that it cannot use yet, and still sleep.
         let missing = wants
             .due
-            .saturating_sub(self.inbox.unread().len() + MAX_PEEK);
+            .saturating_sub(self.read_buffer.unread().len() + MAX_PEEK);
         let low_water = missing.clamp(1, LOW_WATER);
         if low_water != self.low_water && set_low_water(&self.stream, low_water) {
             self.low_water = low_water;
@@ -88,10 +88,12 @@ impl Link for TcpLink {
         Ok(())
     }
 
-    fn hoard(&mut self) -> bool {
+    fn read_ahead(&mut self) -> bool {
         let read = |into: &mut [u8]| attempt(|| self.stream.read(into));
         // A broken link is reported by the receive that needs it.
-        self.inbox.hoard(read).is_ok_and(|count| count > 0)
+        self.read_buffer
+            .read_ahead(read)
+            .is_ok_and(|count| count > 0)
     }
 }
 

@@ -16,8 +16,8 @@ use replay::Network;
 
 /// Small enough for short buffers to take every path.
 const TUNING: Tuning = Tuning {
-    sweep_reduce: 64,
-    sweep_other: 32,
+    small_all_reduce: 64,
+    small_other: 32,
     segment: 16,
 };
 

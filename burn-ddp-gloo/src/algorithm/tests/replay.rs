@@ -93,7 +93,7 @@ struct Halt(Option<Blocked>);
 impl Wait for Halt {
     fn idle(&mut self, _: &mut Links, blocked: Blocked) -> Result<(), Stop> {
         self.0 = Some(blocked);
-        Err(Stop::Poisoned)
+        Err(Stop::GenerationFailed)
     }
 
     fn progressed(&mut self) {}

@@ -5,17 +5,17 @@ use std::io;
 use super::tcp::PIECE;
 
 /// The most that is kept of messages which nobody has asked to receive yet.
-const MAX_HOARD: usize = 1 << 30;
+const MAX_READ_AHEAD: usize = 1 << 30;
 const PAGE: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct ReadBuffer {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
 }
 
-impl Inbox {
+impl ReadBuffer {
     pub fn unread(&self) -> &[u8] {
         &self.buffer[self.start..self.end]
     }
@@ -34,16 +34,16 @@ impl Inbox {
     }
 
     /// Like [`refill`](Self::refill), however much is unread. It adds nothing once it is full.
-    pub fn hoard(
+    pub fn read_ahead(
         &mut self,
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
         if self.end == self.buffer.len() {
             let unread = self.unread().len();
-            if unread >= MAX_HOARD {
+            if unread >= MAX_READ_AHEAD {
                 return Ok(0);
             }
-            self.make_room((2 * unread).clamp(PIECE, MAX_HOARD));
+            self.make_room((2 * unread).clamp(PIECE, MAX_READ_AHEAD));
         }
         self.append(read)
     }
@@ -86,7 +86,7 @@ mod tests {
     fn bytes_come_out_in_order_as_it_grows_and_shrinks() {
         let mut random = fastrand::Rng::with_seed(1);
         let stream: Vec<u8> = (0..16 * PIECE).map(|_| random.u8(..)).collect();
-        let (mut inbox, mut given, mut taken, mut most) = (Inbox::default(), 0, 0, 0);
+        let (mut read_buffer, mut given, mut taken, mut most) = (ReadBuffer::default(), 0, 0, 0);
         while taken < stream.len() {
             let offered = random.usize(..PIECE).min(stream.len() - given);
             let read = |into: &mut [u8]| {
@@ -95,23 +95,23 @@ mod tests {
                 into[..count].copy_from_slice(&stream[given..][..count]);
                 Ok(count)
             };
-            given += match inbox.unread().len() {
-                0..32 => inbox.refill(read).unwrap(),
-                _ => inbox.hoard(read).unwrap(),
+            given += match read_buffer.unread().len() {
+                0..32 => read_buffer.refill(read).unwrap(),
+                _ => read_buffer.read_ahead(read).unwrap(),
             };
-            assert_eq!(inbox.unread(), &stream[taken..given]);
+            assert_eq!(read_buffer.unread(), &stream[taken..given]);
             let unread = given - taken;
             most = most.max(unread);
             let count = match random.u8(..8) {
                 0 => unread.saturating_sub(random.usize(..32)),
                 _ => random.usize(..=unread.min(1000)),
             };
-            inbox.consume(count);
+            read_buffer.consume(count);
             taken += count;
         }
         assert!(most > 2 * PIECE);
-        inbox.refill(|_| Ok(0)).unwrap();
-        assert_eq!(inbox.buffer.len(), PIECE + PAGE);
-        assert_eq!(inbox.unread().as_ptr().addr() % PAGE, PAGE / 2);
+        read_buffer.refill(|_| Ok(0)).unwrap();
+        assert_eq!(read_buffer.buffer.len(), PIECE + PAGE);
+        assert_eq!(read_buffer.unread().as_ptr().addr() % PAGE, PAGE / 2);
     }
 }
