@@ -88,7 +88,7 @@ impl Signature {
         header
     }
 
-    /// Only ever used to describe a mismatch: nothing is allocated or read on a header's word.
+    /// Only used to describe a mismatch: no allocation or read is sized by a peer's header.
     pub fn decode(header: &Header) -> Option<Self> {
         let [first, sequence, length, label_hash]: [u64; 4] = bytemuck::cast(*header);
         Some(Self {
@@ -130,7 +130,7 @@ pub(crate) fn shorten(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]
 }
 
-/// A call as people read it.
+/// A call with the text of its label, for errors and reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Call<L = Arc<str>> {
     pub signature: Signature,

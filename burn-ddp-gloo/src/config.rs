@@ -17,11 +17,11 @@ pub enum LinkKind {
     SharedMemory,
 }
 
-/// A place where the first rank leaves its address, for jobs that have no fixed port.
+/// A place where the coordinator publishes its address, for jobs that have no fixed port.
 ///
 /// A stale address does no harm: readers check it by handshake, and look again.
 pub(crate) trait AddressBook: fmt::Debug + Send + Sync {
-    /// Replaces the address. The first rank of each generation calls it.
+    /// Replaces the address. Rank 0 of each generation calls it.
     fn publish(&self, address: SocketAddr) -> io::Result<()>;
 
     /// The last address published, or `None` if there is none yet. Returns within about a second.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Group, Result, system::lock};
 
-/// How soon a failure of the group ends a wait.
+/// How often a wait checks whether the group has failed.
 const POLL: Duration = Duration::from_millis(50);
 
 type BlockingWait = Box<dyn FnOnce() + Send>;

@@ -41,7 +41,7 @@ impl ReduceOp {
     }
 }
 
-/// How many ranks' values each operand already covers. Only means need to know.
+/// How many ranks' values each operand of a reduction already covers. Only means need to know.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RankCounts {
     pub mine: usize,
@@ -74,9 +74,10 @@ macro_rules! float_kernels {
         mod $module {
             use super::{KernelFn, ReduceOp, combine};
 
-            /// Hardware passes on the payload of whichever NaN comes first.
+            /// Makes all NaNs the same bits, since hardware keeps the payload of whichever comes
+            /// first.
             #[inline(always)]
-            pub fn one_nan(x: $type) -> $type {
+            pub fn canonical_nan(x: $type) -> $type {
                 let nan = $type::NAN.to_bits();
                 $type::from_bits(if x.is_nan() { nan } else { x.to_bits() })
             }
@@ -85,24 +86,26 @@ macro_rules! float_kernels {
             fn min(a: $type, b: $type) -> $type {
                 let (x, y) = (if a < b { a } else { b }, if b < a { b } else { a });
                 // They differ only for zeros of both signs, and for NaNs, which survive the `or`.
-                one_nan($type::from_bits(x.to_bits() | y.to_bits()))
+                canonical_nan($type::from_bits(x.to_bits() | y.to_bits()))
             }
 
             pub fn kernel(op: ReduceOp) -> KernelFn {
                 match op {
-                    ReduceOp::Sum => |a, b, _| combine(a, b, |a: $type, b| one_nan(a + b)),
-                    ReduceOp::Product => |a, b, _| combine(a, b, |a: $type, b| one_nan(a * b)),
+                    ReduceOp::Sum => |a, b, _| combine(a, b, |a: $type, b| canonical_nan(a + b)),
+                    ReduceOp::Product => {
+                        |a, b, _| combine(a, b, |a: $type, b| canonical_nan(a * b))
+                    }
                     ReduceOp::Min => |a, b, _| combine(a, b, min),
                     ReduceOp::Max => |a, b, _| combine(a, b, |a: $type, b| -min(-a, -b)),
                     ReduceOp::Mean => |a, b, counts| {
                         let total = counts.total as $type;
                         if counts.mine + counts.theirs < counts.total {
-                            combine(a, b, |a: $type, b| one_nan(a + b));
+                            combine(a, b, |a: $type, b| canonical_nan(a + b));
                         } else if counts.total.is_power_of_two() {
                             let scale = total.recip();
-                            combine(a, b, move |a: $type, b| one_nan((a + b) * scale));
+                            combine(a, b, move |a: $type, b| canonical_nan((a + b) * scale));
                         } else {
-                            combine(a, b, move |a: $type, b| one_nan((a + b) / total));
+                            combine(a, b, move |a: $type, b| canonical_nan((a + b) / total));
                         }
                     },
                 }
@@ -141,7 +144,7 @@ impl ReduceKernel {
         apply: |a, b, _| combine(a, b, i128::wrapping_add),
     };
 
-    /// The mean of integers is not a fold: see [`widen`].
+    /// For the mean of integers, which needs exact sums, use [`widen`] and [`Self::WIDE_SUM`].
     pub fn new(data_type: DataType, op: ReduceOp) -> Self {
         let apply: KernelFn = match data_type {
             DataType::F32 => single::kernel(op),
@@ -188,7 +191,7 @@ fn running_mean(into: &mut [u8], from: &[u8], counts: RankCounts) {
     let both = (counts.mine + counts.theirs) as f32;
     let (mine, theirs) = (counts.mine as f32 / both, counts.theirs as f32 / both);
     combine(into, from, move |a: f32, b| {
-        single::one_nan(a * mine + b * theirs)
+        single::canonical_nan(a * mine + b * theirs)
     });
 }
 

@@ -1,8 +1,8 @@
 //! The collectives, on bytes and links.
 //!
-//! Each one starts with the same sweep over the same links, whatever its kind or size, so ranks
-//! that disagree always meet. No rank gets through the sweep unless all headers are equal. Small
-//! payloads ride on the sweep; large ones follow it around a ring.
+//! Each one starts with recursive doubling over the same links, whatever its kind or size, so ranks
+//! that make different calls still exchange headers. No rank gets through it unless all headers are
+//! equal. Small payloads travel with the headers; large ones follow around a ring.
 
 #[cfg(test)]
 mod tests;
@@ -29,9 +29,9 @@ const PIPELINE_DEPTH: usize = 4;
 /// summation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
-    /// The largest all-reduce that rides on the sweep.
+    /// The largest all-reduce that recursive doubling carries, in bytes.
     pub small_all_reduce: usize,
-    /// The largest result of any other collective that does.
+    /// The largest result of any other collective that it carries.
     pub small_other: usize,
     /// Bytes per ring segment; a multiple of every element's width.
     pub segment: usize,
@@ -140,7 +140,8 @@ impl Executor<'_> {
     }
 
     fn all_reduce_with(&mut self, data: &mut [u8], kernel: ReduceKernel) -> Result<(), Stop> {
-        // Between two ranks one swap moves no more bytes than a ring, and passes over them once.
+        // Between two ranks one exchange moves no more bytes than a ring, and passes over them
+        // once.
         if self.topology.size <= 2 || data.len() <= self.tuning.small_all_reduce {
             return self.recursive_doubling(data, kernel);
         }
@@ -179,7 +180,7 @@ impl Executor<'_> {
         Merge::Reduce(kernel, counts)
     }
 
-    /// An all-reduce in log n rounds: up the trees, across the butterfly, and down again.
+    /// An all-reduce in log n rounds: up the trees, among their roots, and down again.
     fn recursive_doubling(&mut self, data: &mut [u8], kernel: ReduceKernel) -> Result<(), Stop> {
         let topology = self.topology;
         let mut covered = 1;

@@ -16,7 +16,8 @@ pub(crate) struct Ring {
     pub position: usize,
     /// The chunk of the buffer that each position ends up owning.
     pub chunks: Vec<usize>,
-    /// `covered[k]` is the number of ranks that this member and the `k` before it stand for.
+    /// `covered[k]` is the number of ranks that this member and the `k` before it hold the values
+    /// of.
     pub covered: Vec<usize>,
 }
 
@@ -52,10 +53,10 @@ impl Ring {
 pub(crate) struct Topology {
     pub rank: usize,
     pub size: usize,
-    /// Trees, whose roots are a power of two of the leaders, ...
+    /// Ranks reduce up trees, whose roots are the first leaders: as many as make a power of two.
     pub parent: Option<usize>,
     pub children: Vec<ReducePeer>,
-    /// ... and a butterfly among the roots.
+    /// For a root, the root that it exchanges with in each round of recursive doubling.
     pub partners: Vec<ReducePeer>,
     /// All ranks, team after team.
     pub everyone: Ring,
@@ -112,7 +113,7 @@ impl Topology {
         topology
     }
 
-    /// A binomial tree: a seat's parent is the seat without its lowest set bit.
+    /// A binomial tree: a rank's parent has its index without its lowest set bit.
     fn join_team_tree(&mut self) {
         let (team, index_in_team) = (&self.team, self.index_in_team);
         self.parent = (index_in_team > 0).then(|| team[index_in_team & (index_in_team - 1)]);

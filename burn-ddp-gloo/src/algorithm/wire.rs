@@ -1,4 +1,5 @@
-//! The two ways of moving a buffer over links, from which every algorithm is built.
+//! The two ways of moving a buffer over links, from which every algorithm is built: a transfer with
+//! one peer, and a relay from one peer to another.
 //!
 //! Both send and receive at once, and reduce bytes where they arrive, without an extra copy.
 
@@ -16,7 +17,7 @@ use crate::{
 pub(crate) enum Stop {
     /// The link to this rank broke. The control plane knows whose fault it is.
     Broken(usize),
-    /// This rank is in a different call.
+    /// That rank is in a different call, which has this header.
     Mismatch(usize, Header),
     /// The generation has failed.
     GenerationFailed,
@@ -148,7 +149,7 @@ impl Wire<'_> {
         self.transfer(peer, data, merge, false)
     }
 
-    /// Gives and takes at once, in place.
+    /// Sends and receives at once, in place.
     pub fn exchange(&mut self, peer: usize, data: &mut [u8], merge: Merge) -> Result<(), Stop> {
         self.transfer(peer, data, merge, true)
     }

@@ -1,4 +1,5 @@
-//! The data plane of one group in one generation: its links, and the calls that run on them.
+//! A channel is the data plane of one group or subgroup in one generation: its links, and the calls
+//! that run on them in order.
 
 mod direct;
 mod setup;
@@ -18,16 +19,16 @@ use crate::{
 use direct::DirectLinks;
 use waiter::Waiter;
 
-/// The lane of the whole group. Subgroups' lanes have ids derived from their parents'.
+/// The channel of the whole group. Subgroups' channels have ids derived from their parents'.
 pub(crate) const MAIN_CHANNEL: u64 = 0;
 
-/// Who is on a lane.
+/// A channel's ranks, and which members of the whole group they are.
 pub(crate) struct RankMap {
     pub view: Arc<View>,
     pub channel: u64,
-    /// The rank in the whole group of each rank of the lane.
+    /// The rank in the whole group of each rank of the channel.
     pub members: Vec<usize>,
-    /// This process's rank in the lane.
+    /// This process's rank in the channel.
     pub rank: usize,
 }
 
@@ -73,7 +74,7 @@ impl RankMap {
     }
 }
 
-/// How a call is made.
+/// What a call takes from the handle and the thread that make it.
 #[derive(Clone, Copy)]
 pub(crate) struct CallOptions<'a> {
     pub label: Option<&'a Label>,
@@ -89,7 +90,7 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// Returns once every rank of the roster has its links. If it fails, so does the generation.
+    /// Returns once every rank of the channel has its links. If it fails, so does the generation.
     pub fn open(control: &Arc<ControlHandle>, rank_map: &Arc<RankMap>) -> Result<(Self, LinkKind)> {
         let waiter =
             Waiter::new(control.clone(), rank_map.clone()).map_err(refused("create a poll"));
@@ -231,7 +232,7 @@ impl Channel {
             Stop::GenerationFailed => {}
             Stop::Broken(peer) => control.link_broke(generation, rank_map.members[peer]),
             Stop::Mismatch(peer, header) => {
-                // The header has only a hash of the label.
+                // The header has only a hash of the label, so ask the peer for the text.
                 let survey = self.waiter.survey();
                 let theirs = Signature::decode(&header).map(|signature| {
                     let known = survey.history(peer).and_then(|h| h.find(&signature));

@@ -1,4 +1,4 @@
-//! Making a lane's links: TCP first, then shared memory wherever both ends can.
+//! Making a channel's links: TCP first, then shared memory wherever both ends can.
 
 use std::{
     io,
@@ -19,10 +19,10 @@ use crate::{
     system::{refused, warn},
 };
 
-/// What a host's large rings may take together, which leaves room in a container's 64 MB.
+/// What a host's large ring buffers may take together, which leaves room in a container's 64 MB.
 const HOST_BUDGET: usize = 16 << 20;
 const LARGEST_RING: usize = 1 << 20;
-/// For pairs that only carry the sweep.
+/// For pairs that only carry the small messages of recursive doubling.
 const SMALLEST_RING: usize = 64 << 10;
 
 /// Marks the messages that set up shared memory.
@@ -84,7 +84,7 @@ impl Waiter {
 
     pub fn accept(&mut self, peer: usize, direct: bool) -> Result<TcpLink, Stop> {
         loop {
-            // Asked first: a link that was dialled before its rank went is in the mailbox by now.
+            // Read first: a link that the peer dialled before it went has been accepted by now.
             let is_gone = self
                 .control
                 .state()
@@ -189,7 +189,7 @@ impl Channel {
                 .take()
                 .map(|tcp| upgrade(tcp) as Box<dyn Link>);
         }
-        // A segment also vanishes when its maker dies, and that must be reported as a death.
+        // A segment also fails to open if its maker died. The barrier reports that as a death.
         self.collective(NEGOTIATION).barrier()?;
         if !is_complete {
             self.fall_back(obstacle)?;

@@ -1,4 +1,4 @@
-//! How a call waits: briefly awake, then asleep, and in the end with a warning or an error.
+//! How a call waits: it spins briefly, then sleeps, then warns, and at last times out.
 
 use std::{
     io,
@@ -38,6 +38,7 @@ pub(super) struct Waiter {
     /// When the current call first had to wait, and when it last stopped moving.
     first_stall: Option<Instant>,
     stall: Option<Instant>,
+    /// Whether the links are set to wake the poll. One more try follows that, and then a sleep.
     is_armed: bool,
     next_warning: Duration,
     next_deadlock_check: Duration,

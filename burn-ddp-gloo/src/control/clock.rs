@@ -20,7 +20,7 @@ impl Clock {
         self.advance_to(Instant::now(), SystemTime::now())
     }
 
-    /// A calendar that is set forward looks like a short freeze, which evicts nobody.
+    /// A wall clock that is set forward looks like a short freeze, which evicts nobody.
     fn advance_to(&mut self, steady: Instant, calendar: SystemTime) -> Duration {
         let by_calendar = calendar.duration_since(self.last.1).unwrap_or_default();
         let passed = steady - self.last.0;

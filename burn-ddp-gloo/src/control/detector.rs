@@ -1,4 +1,4 @@
-//! Tells the silent from the dead, given the time and who was heard when.
+//! Decides from the times of heartbeats which ranks are silent, and which can be taken for dead.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,9 +11,11 @@ pub(super) struct FailureDetector {
     heard: BTreeMap<usize, Duration>,
     /// The same for the ranks that always watch this one.
     watchers: BTreeMap<usize, Duration>,
-    /// Ranks that are back from a long silence, and until when that counts against them.
+    /// Ranks that are back from a long silence, and until when they are suspected of having been on
+    /// the other side of a partition.
     suspected: BTreeMap<usize, Duration>,
-    /// Until then this process has itself been frozen too recently to judge others.
+    /// Until then, a closed connection proves no death: this process was frozen, and the peer may
+    /// have evicted it.
     recently_frozen_until: Duration,
 }
 
@@ -67,7 +69,7 @@ impl FailureDetector {
         }
     }
 
-    /// Whether this rank was itself out of touch a moment ago.
+    /// Whether `rank` was out of touch a moment ago.
     pub fn suspects(&self, rank: usize) -> bool {
         self.suspected
             .get(&rank)
@@ -86,8 +88,8 @@ impl FailureDetector {
         self.watched().filter(is_silent).collect()
     }
 
-    /// What it means that a rank's connection has ended. After a gap on either side, it may have
-    /// gone on without us before it ended, and whoever it took along may still be training.
+    /// What it means that a rank's connection has ended. After a pause on either side, the rank may
+    /// have regrouped without this one first, and that group may still be training.
     pub fn departure_on_close(&self, rank: usize) -> Departure {
         match self.now < self.recently_frozen_until || self.quiet_for(rank) > self.timeout / 2 {
             true => Departure::Silent,

@@ -25,10 +25,10 @@ use crate::{
 };
 
 const LONGEST_TICK: Duration = Duration::from_millis(250);
-/// How long a leaving member waits for its peers to take note.
+/// How long a leaving member waits for its peers to close their connections.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Owns the control thread. Dropping it leaves the group politely.
+/// Owns the control thread. Dropping it says goodbye to the group.
 pub(crate) struct ControlThread {
     pub control: Arc<ControlHandle>,
     thread: Option<JoinHandle<()>>,
@@ -162,7 +162,8 @@ impl Driver {
         }
     }
 
-    /// Between hosts, the network can fake a death, and both sides would then go on alone.
+    /// A reset or refusal from another host may be the network's doing. If it counted as a death,
+    /// both sides would go on alone.
     fn on_disconnect(&mut self, id: MemberId, disconnect: Disconnect) {
         let Membership { view, rank, .. } = &self.membership;
         let here = view.members[*rank].host_key;
@@ -172,13 +173,13 @@ impl Driver {
             .any(|m| m.id == id && m.host_key != here);
         match disconnect {
             Disconnect::Reset if is_remote => self.handle(Input::Reset(id)),
-            // The address may never have led there, as behind a tunnel.
+            // The address may be wrong from here, as behind a tunnel, so the heartbeat decides.
             Disconnect::Refused if is_remote && !self.has_linked => {}
             _ => self.handle(Input::Closed(id)),
         }
     }
 
-    /// Keeps a data link for its lane. It may be for a generation not yet heard of here.
+    /// Keeps a data link for its channel. It may be for a generation not yet heard of here.
     fn deliver(&mut self, connection: ConnectionId, key: LinkKey) {
         if let Some(stream) = self.endpoint.detach(connection)
             && key.generation >= self.membership.view.generation

@@ -32,7 +32,7 @@ pub(crate) enum Command {
     Listen(Vec<TcpListener>),
 }
 
-/// How the control thread sees a lane.
+/// What the control thread needs of a channel, to report its calls and to wake it.
 pub(crate) struct ChannelRecord {
     pub id: u64,
     pub generation: u64,
@@ -52,7 +52,7 @@ pub(crate) struct ControlState {
     /// Whether every control connection that this rank should dial is up.
     pub is_linked: bool,
     pub reports: BTreeMap<usize, CallReport>,
-    /// Data links that peers have dialled, until a lane collects them.
+    /// Data links that peers have dialled, until a channel collects them.
     pub accepted_links: HashMap<LinkKey, TcpStream>,
     pub channels: Vec<Weak<ChannelRecord>>,
 }
@@ -71,7 +71,7 @@ impl ControlState {
     }
 }
 
-/// This process as a member of the group.
+/// How other threads read the control thread's conclusions and send it commands.
 pub(crate) struct ControlHandle {
     pub config: GroupConfig,
     pub credentials: Credentials,
@@ -121,14 +121,15 @@ impl ControlHandle {
         lock(&self.state)
     }
 
-    /// Lets everyone who waits see a change. Lanes are only woken for what concerns them.
+    /// Lets everyone who waits see a change. Channels are only woken if the generation's health has
+    /// changed, or on request.
     pub(super) fn publish(&self, state: &ControlState, wake_channels: bool) {
         let generation = state.view.generation;
         let healthy = state.is_healthy(generation).then_some(generation);
         let healthy = healthy.unwrap_or(u64::MAX);
         if self.healthy.swap(healthy, Ordering::AcqRel) != healthy || wake_channels {
             for channel in state.live_channels() {
-                // A lane that is not woken looks again by itself a moment later.
+                // A channel that is not woken looks again by itself a moment later.
                 let _ = channel.waker.wake();
             }
         }
@@ -146,7 +147,7 @@ impl ControlHandle {
     }
 
     pub fn command(&self, command: Command) {
-        // Once the control thread has ended, `halted` answers every question.
+        // Once the control thread has ended, `halted` is set, so nobody waits for an answer.
         if self.commands.send(command).is_ok() {
             let _ = self.waker.wake();
         }
@@ -178,7 +179,8 @@ impl ControlHandle {
         self.tell_and_await_failure(generation, Input::Fail(generation, failure));
     }
 
-    /// Reports a broken data link, and returns once the generation has failed for the right reason.
+    /// Reports a broken data link, and returns once the generation has failed with the cause of the
+    /// break.
     pub fn link_broke(&self, generation: u64, rank: usize) {
         self.tell_and_await_failure(generation, Input::LinkBroke(generation, rank));
     }

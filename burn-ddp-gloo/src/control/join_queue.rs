@@ -9,7 +9,7 @@ use std::{
 use super::{JoinReply, JoinRequest, MAX_HOST_NAME, Member, View, membership::Membership};
 use crate::net::{ConnectionId, Endpoint, frame};
 
-/// A joiner that has not asked for news for this long may be frozen, and is passed over.
+/// A joiner that has not asked for its status for this long may be frozen, and is passed over.
 const STALE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct JoinQueue {
 }
 
 impl JoinQueue {
-    /// The answer to an application, if it is not to wait here.
+    /// Why the request cannot be queued, if it cannot.
     fn refusal(request: &JoinRequest, group: &Membership, elastic: bool) -> Option<JoinReply> {
         let JoinRequest { rank, member, .. } = request;
         if elastic && request.min_ranks.is_some() && member.host.len() <= MAX_HOST_NAME {
@@ -52,7 +52,7 @@ impl JoinQueue {
         if let Some(answer) = refusal.or_else(|| refuse_if_out_of_reach(&member, &group.view)) {
             return endpoint.send(connection, &frame::encode(&answer));
         }
-        // A joiner that called again has given up its earlier line.
+        // A joiner that dialled again has given up its earlier connection.
         self.waiting.retain(|_, (other, _)| other.id != member.id);
         self.waiting.insert(connection, (member, Instant::now()));
         self.asked(connection, endpoint);
@@ -70,7 +70,8 @@ impl JoinQueue {
         self.waiting.remove(&connection);
     }
 
-    /// Starts those who are now members, and sends the rest to the coordinator if that is not here.
+    /// Sends the view to joiners that are now members. Redirects the rest to the coordinator,
+    /// unless that is this process.
     pub fn dispatch(&mut self, group: &Membership, endpoint: &mut Endpoint) {
         self.waiting.retain(|&connection, (member, _)| {
             let answer = match group.coordinator() {
@@ -91,7 +92,7 @@ impl JoinQueue {
     }
 }
 
-/// A joiner that knows its host by a loopback address takes the one that it called from, or else
+/// A joiner that knows its host by a loopback address takes the one that it connected from, or else
 /// that of its host's other members.
 fn make_reachable(joiner: &mut Member, called_from: Option<SocketAddr>, view: &View) {
     let neighbours = view

@@ -35,19 +35,21 @@ pub(crate) struct Status {
     pub failure: Option<Failure>,
     /// Ranks that will not be in the next generation.
     pub gone: BTreeMap<usize, Departure>,
-    /// Odd while joiners wait. The coordinator counts it up.
+    /// Odd while joiners wait. Only the coordinator increments it, so the highest value is the
+    /// newest.
     pub joiner_epoch: u32,
     /// The number of ranks that were left when that proved too few to go on.
     pub too_few: Option<usize>,
-    /// The sender's own, once it has asked to regroup.
+    /// The sender's own vote, once it has asked to regroup.
     pub vote: Option<Vote>,
 }
 
+/// How a member came to be out of the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Departure {
     /// Its host closed or refused its connections.
     Dead,
-    /// It may be alive, and may have others with it.
+    /// Its heartbeats stopped. It may be alive beyond a partition, and training with others there.
     Silent,
     /// It said goodbye.
     Left,
@@ -78,15 +80,15 @@ pub(crate) enum Failure {
     Timeout(String),
 }
 
-/// A frame to a process that has asked to join. Its own frames are empty, and ask for news.
+/// A frame to a process that has asked to join. Its own frames are empty, and ask for one of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum JoinReply {
     Start(View),
-    /// Stay on the line. The text says what for.
+    /// Keep the connection open. The text says what is being waited for.
     Wait(String),
     /// The job is running: ask this member.
     Redirect(SocketAddr),
-    /// Call again later: the last job at this address is ending.
+    /// Ask again later: the last job at this address is ending.
     Later,
     /// The rank is in use, unless news of its leaving is still on its way.
     Taken(String),

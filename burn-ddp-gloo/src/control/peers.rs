@@ -9,7 +9,7 @@ use super::{Member, MemberId, View, message::Packet};
 use crate::net::{ConnectionError, ConnectionId, Endpoint, Purpose, frame};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
-/// How long a released connection is kept for its other end to read the last words and close it.
+/// How long a released connection is kept for its other end to read the last frames and close it.
 const LINGER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,7 +99,7 @@ impl Peers {
     pub fn maintain(&mut self, wanted: &[&Member], endpoint: &mut Endpoint) -> bool {
         let now = Instant::now();
         self.redial_after.retain(|_, until| *until > now);
-        // A call in progress is let finish: hanging up on it would look like a death.
+        // A dial in progress is left to finish: hanging up on it would look like a death.
         let unwanted = |peer: &Peer| peer.dialled && wanted.iter().all(|m| m.id != peer.id);
         self.release_if(endpoint, unwanted);
         self.connections.retain(|&connection, peer| {

@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::{View, view::list_ranks};
 use crate::call::{Call, Kind, Signature};
 
-/// Calls remembered per lane.
+/// Calls remembered per channel.
 const REMEMBERED: usize = 4;
-/// Lanes in one report.
+/// Channels in one report.
 pub(super) const MAX_CHANNELS: usize = 64;
 
-/// What one rank has done on one lane.
+/// What one rank has done on one channel.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CallHistory<C = Call<String>> {
     /// Oldest first.
@@ -75,10 +75,10 @@ pub(crate) struct CallReport {
     pub channels: BTreeMap<u64, CallHistory>,
 }
 
-/// The answers to one round, for the members of one lane.
+/// The answers to one round of asking every rank for its last calls, read for one channel.
 pub(crate) struct Survey<'a> {
     pub view: &'a View,
-    /// The rank in the whole group of each rank of the lane.
+    /// The rank in the whole group of each rank of the channel.
     pub members: &'a [usize],
     pub channel: u64,
     pub reports: BTreeMap<usize, CallReport>,
@@ -92,7 +92,7 @@ impl Survey<'_> {
             .get(&self.channel)
     }
 
-    /// Whether the rank answered, and no longer has this lane.
+    /// Whether the rank answered, and no longer has this channel.
     pub fn has_closed(&self, rank: usize) -> bool {
         let report = self.reports.get(&self.members[rank]);
         let complete = report.filter(|report| report.channels.len() < MAX_CHANNELS);

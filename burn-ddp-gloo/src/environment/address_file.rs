@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::{env, fs, process};
 
 use crate::config::AddressBook;
+use crate::system::lock;
 
 const LONGEST_ADDRESS: u64 = 128;
 
@@ -44,10 +45,7 @@ impl AddressBook for AddressFile {
         let draft = path.with_extension(process::id().to_string());
         fs::write(&draft, address.to_string())?;
         fs::rename(draft, path)?;
-        *self
-            .published
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = Some(address);
+        *lock(&self.published) = Some(address);
         Ok(())
     }
 
@@ -63,7 +61,7 @@ impl AddressBook for AddressFile {
 }
 
 impl Drop for AddressFile {
-    /// Removes the file, unless a later first rank has written it since.
+    /// Removes the file, unless a later coordinator has written it since.
     fn drop(&mut self) {
         let published = *self
             .published

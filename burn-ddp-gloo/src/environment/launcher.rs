@@ -163,7 +163,7 @@ fn is_slurm_task(variables: &Variables) -> bool {
     }
 }
 
-/// `srun --mpi=pmi2` sets MPICH's variables too, but only Slurm's own name the hosts.
+/// `srun --mpi=pmi2` sets MPICH's variables too, but only Slurm's own variables name the hosts.
 fn is_slurms_own_pmi(variables: &Variables) -> bool {
     !variables.has("MPI_LOCALNRANKS")
         && variables.get("PMI_RANK") == variables.get("SLURM_PROCID")

@@ -35,7 +35,8 @@ pub fn is_rank() -> bool {
 }
 
 fn is_rank_in(variables: &Variables) -> bool {
-    // With one of these but no RANK, somebody meant it to be one, and `from_env` says what is missing.
+    // With one of these but no RANK, it was meant to be a rank, and `from_env` says what is
+    // missing.
     !Launcher::present(variables).is_empty()
         || variables.has("WORLD_SIZE")
         || variables.has("LOCAL_RANK")

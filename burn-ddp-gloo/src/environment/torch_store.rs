@@ -5,10 +5,11 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::config::AddressBook;
+use crate::system::lock;
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -40,10 +41,7 @@ impl TorchStore {
 
     /// Runs `exchange` on the connection, which is kept unless something fails.
     fn talk<T>(&self, exchange: impl FnOnce(&mut TcpStream) -> io::Result<T>) -> io::Result<T> {
-        let mut kept = self
-            .connection
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut kept = lock(&self.connection);
         let stream = kept.take().map_or_else(|| self.connect(), Ok);
         let result = stream.and_then(|mut stream| {
             let reply = exchange(&mut stream)?;

@@ -29,7 +29,8 @@ impl Group {
         self.on_channel(|channel, options| {
             let size = channel.rank_map().members.len();
             if root >= size {
-                // The others must still learn of it, in case their root is a different one.
+                // Compare calls first, so that a root which differs between ranks fails on all of
+                // them.
                 channel.run_collective(signature, options, |c| c.barrier())?;
                 return Err(Error::InvalidArgument(format!(
                     "cannot broadcast from rank {root}: the group has {size} ranks"

@@ -79,7 +79,8 @@ impl Group {
         let core = Core::new(session, Arc::new(rank_map), joined_late);
         match core.open_channel() {
             Err(error) if core.should_regroup_after(&error) => core.regroup()?,
-            // It stood for a faster rank, which has ended it already. The first call says so.
+            // The generation did form, but a faster rank has aborted it. The first call reports
+            // that.
             Err(Error::Aborted { .. }) if joined_late => {}
             opened => opened?,
         }
@@ -173,7 +174,8 @@ impl Core {
                         return Err(error);
                     }
                 }
-                // It stood for a faster rank, which has ended it already. The next call says so.
+                // The generation did form, but a faster rank has ended it. The next call reports
+                // that.
                 Err(Error::Aborted { .. } | Error::Mismatch(_)) => return Ok(()),
                 outcome => return outcome,
             }

@@ -27,7 +27,7 @@ use queue::Queue;
 /// One rank's handle on a group of processes.
 ///
 /// Clones share one queue, in which calls run in the order issued. Dropping the last of them
-/// finishes the queued calls, leaves the group politely, and ends every thread and socket.
+/// finishes the queued calls, says goodbye to the group, and ends every thread and socket.
 #[derive(Clone)]
 pub struct Group {
     /// Absent in the handle that a job is given, so that the user's last handle waits for the job.
@@ -52,12 +52,13 @@ impl Drop for Owner {
     }
 }
 
+/// What all clones of a [`Group`] share.
 struct Core {
     queue: Arc<Queue>,
     rank_map: Mutex<Arc<RankMap>>,
     link: Mutex<LinkKind>,
     joined_late: bool,
-    /// Only locked by whoever has the queue's turn. Absent after a failed attempt to make it.
+    /// Only locked by whoever holds the queue's guard. Absent after a failed attempt to make it.
     channel: Mutex<Option<Channel>>,
     session: Arc<Session>,
 }
@@ -199,7 +200,7 @@ impl Group {
         let (core, label) = (self.core.clone(), self.label.clone());
         let run = move || {
             let owner = None;
-            // The handle goes before the result comes, so that the user's is again the last one.
+            // The job's handle is dropped before its result is seen, so the user's is the last.
             let result = Self { owner, core, label }.run_job(job);
             finish(result);
         };
@@ -223,7 +224,7 @@ impl Group {
         })
     }
 
-    /// Runs a blocking call in its turn.
+    /// Runs a blocking call after all earlier calls.
     fn on_channel<R>(
         &self,
         call: impl FnOnce(&mut Channel, CallOptions) -> Result<R>,

@@ -31,14 +31,14 @@ struct QueueState {
 
 /// A ticket lock in which some tickets belong to jobs for the progress thread.
 ///
-/// Waiting for a turn needs no deadline: every call ahead has its own.
+/// Waiting for the lock needs no deadline: every call ahead has its own.
 #[derive(Default)]
 pub(super) struct Queue {
     state: Mutex<QueueState>,
     ticket_changed: Condvar,
 }
 
-/// The right to use the lane, passed on when dropped.
+/// Holds the lock, and so the right to use the channel. Dropping it serves the next ticket.
 pub(super) struct QueueGuard<'a>(&'a Queue);
 
 impl Drop for QueueGuard<'_> {
@@ -52,7 +52,7 @@ impl Drop for QueueGuard<'_> {
 }
 
 impl Queue {
-    /// Whether this is the queue's progress thread, inside a job that has the turn already.
+    /// Whether this is the queue's progress thread, inside a job that holds the lock already.
     fn is_in_job(&self) -> bool {
         std::ptr::eq(SERVING.get(), self)
     }
@@ -61,7 +61,7 @@ impl Queue {
         !SERVING.get().is_null()
     }
 
-    /// Waits for all earlier calls. Gives `None` inside a job.
+    /// Waits for all earlier calls. Gives `None` inside a job, which holds the lock already.
     pub fn acquire(&self) -> Option<QueueGuard<'_>> {
         if self.is_in_job() {
             return None;

@@ -16,7 +16,7 @@ pub(crate) use tcp::TcpLink;
 /// The most that [`Link::peek`] can be asked for.
 pub(crate) const MAX_PEEK: usize = 32;
 
-/// A lane's links, by the rank at the other end.
+/// A channel's links, by the rank at the other end.
 pub(crate) type Links = [Option<Box<dyn Link>>];
 
 /// What a sleeping rank wants to be woken for.
@@ -33,7 +33,7 @@ pub(crate) trait Link: Send {
     /// Sends a prefix of `head` followed by `body`, and returns its length: 0 if the link is full.
     fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize>;
 
-    /// Shows bytes that have arrived, where they lie: at least `least` of them, or none.
+    /// Borrows bytes that have arrived, without a copy: at least `least` of them, or none.
     fn peek(&mut self, least: usize) -> io::Result<&[u8]>;
 
     /// Discards the first `count` bytes of the last `peek`.

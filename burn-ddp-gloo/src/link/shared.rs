@@ -1,7 +1,7 @@
 //! A link through shared memory: one ring buffer in each direction.
 //!
-//! The pair's TCP connection stays open as a doorbell. It wakes a peer that has said it is asleep,
-//! and its end tells that the peer is gone.
+//! The pair's TCP connection stays open as a doorbell. A byte on it (a bell) wakes a peer that has
+//! said it is asleep, and its closing shows that the peer is gone.
 
 use std::{
     io, ptr, slice,
@@ -183,7 +183,8 @@ impl Link for SharedLink {
     fn arm(&mut self, registry: &Registry, wants: Wants) -> io::Result<()> {
         let (data, space, due) = (true, false, 0);
         self.doorbell.arm(registry, Wants { data, space, due })?;
-        // Before raising the flags: draining after could swallow the one bell that they earn.
+        // Before raising the flags: draining after could swallow the one bell that the peer rings
+        // for them.
         self.peer_gone |= self.drain_bells().is_err();
         if wants.data {
             let incoming = self.counters(1 - self.side);

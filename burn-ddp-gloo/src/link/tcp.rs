@@ -10,9 +10,9 @@ use super::{Link, MAX_PEEK, Wants, attempt, copy_out, read_buffer::ReadBuffer};
 pub(super) const PIECE: usize = 1 << 20;
 /// A read this long goes straight to its destination.
 const DIRECT_READ: usize = 4 << 10;
-/// The most that a sleeper lets arrive before it wakes.
+/// The most bytes that may pile up in the socket before they wake a sleeping rank.
 const LOW_WATER: usize = 512 << 10;
-/// A wake-up makes the lane try its links again, so it need not know which one stirred.
+/// A wake-up makes the channel try its links again, so it need not know which one is ready.
 const ANY_LINK: Token = Token(1);
 
 pub(crate) struct TcpLink {

@@ -97,8 +97,8 @@ impl Master {
     /// Opens this rank's own port, and returns it with the address to tell the others.
     pub fn listen_as_member(&self, config: &GroupConfig) -> io::Result<(TcpListener, SocketAddr)> {
         let ip = config.advertised_address.map_or_else(|| self.route(), Ok)?;
-        // A chosen address may be translated on its way here. A loopback address in a job that
-        // spans hosts is replaced when the group forms.
+        // Listen on all interfaces if peers may dial another address than `ip`: an advertised one
+        // may be behind NAT, and in a job that spans hosts a loopback one is replaced later.
         let on_all = match ip.is_loopback() {
             true => self.is_public,
             false => config.advertised_address.is_some(),

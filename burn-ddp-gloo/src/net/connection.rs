@@ -23,7 +23,7 @@ pub(crate) enum ConnectionError {
 }
 
 impl ConnectionError {
-    /// Whether the process that was called is certainly not at that address any more.
+    /// Whether the process that was dialled is certainly not at that address any more.
     pub fn proves_absence(&self) -> bool {
         match self {
             Self::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,
@@ -36,7 +36,7 @@ impl ConnectionError {
         matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof)
     }
 
-    /// Whether the connection was torn down: by a death, or by something on the way.
+    /// Whether the connection was torn down: by the peer's death, or by the network in between.
     pub fn is_reset(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         matches!(self, Self::Io(error) if matches!(
@@ -150,7 +150,7 @@ impl Connection {
                 return Ok(());
             };
             let outcome = handshake.step(&frame, &mut self.outbox);
-            // Set here, once the connection is known to be up.
+            // Not sooner, since the connection is only now known to be up.
             let _ = self.stream.set_nodelay(true);
             self.flush(registry);
             if let Some(purpose) = outcome.map_err(ConnectionError::Rejected)? {

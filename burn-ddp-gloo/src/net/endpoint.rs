@@ -1,4 +1,4 @@
-//! Listeners and connections under one poll. No peer can make it wait.
+//! Listeners and connections under one poll. All of it is non-blocking, so no peer can stall it.
 
 use std::{collections::BTreeMap, io, net::SocketAddr, time::Duration};
 
@@ -15,7 +15,8 @@ use crate::{control::MemberId, system::random};
 
 /// How long a connection may take to prove itself.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Callers that have not proved themselves yet. One more displaces the oldest, silent ones first.
+/// The most accepted connections that may be in their handshake. One more displaces the oldest,
+/// silent ones first.
 const MAX_UNAUTHENTICATED: usize = 128;
 /// Unsent bytes beyond which a peer is taken to have stopped reading, and gets no more frames.
 const MAX_BACKLOG: usize = 4 * MAX_FRAME;
@@ -31,10 +32,11 @@ pub(crate) enum NetEvent {
     /// The peer has proved itself.
     Opened(ConnectionId, Purpose),
     Frame(ConnectionId, Vec<u8>),
-    /// Not reported for callers that never proved themselves.
+    /// Not reported for accepted connections that never proved themselves.
     Closed(ConnectionId, ConnectionError),
 }
 
+/// Dials, accepts and authenticates connections, and reports on them as [`NetEvent`]s.
 pub(crate) struct Endpoint {
     pub credentials: Credentials,
     poll: Poll,
@@ -77,7 +79,7 @@ impl Endpoint {
         self.listeners.clear();
     }
 
-    /// Starts a call, which ends in [`NetEvent::Opened`] or [`NetEvent::Closed`].
+    /// Starts to connect, which ends in [`NetEvent::Opened`] or [`NetEvent::Closed`].
     pub fn dial(
         &mut self,
         to: SocketAddr,
@@ -146,7 +148,7 @@ impl Endpoint {
         for &Token(id) in &tokens {
             self.advance(id);
         }
-        // Also when idle, for callers that were left waiting for lack of descriptors.
+        // Also when idle, to retry connections that could not be accepted for lack of descriptors.
         if self.more_to_accept || tokens.is_empty() || tokens.contains(&LISTENER) {
             self.accept();
         }
@@ -185,7 +187,8 @@ impl Endpoint {
         }
     }
 
-    /// Takes a few callers at a time, so that a flood neither starves nor displaces the others.
+    /// Accepts a few connections at a time, so that a flood neither starves nor displaces the
+    /// others.
     fn accept(&mut self) {
         const BATCH: usize = MAX_UNAUTHENTICATED / 8;
         self.more_to_accept = false;

@@ -1,13 +1,14 @@
 //! How two ends prove to each other that they know the job's secret, without sending it.
 //!
 //! ```text
-//! caller:   magic, version, nonce
+//! dialler:  magic, version, nonce
 //! listener: magic, version, nonce
-//! caller:   proof, request
-//! listener: proof, member id       (an empty frame if the caller's proof is wrong)
+//! dialler:  proof, request
+//! listener: proof, member id       (an empty frame if the dialler's proof is wrong)
 //! ```
 //!
-//! The caller proves itself first, so a stranger who calls gets nothing to guess the secret from.
+//! The dialler proves itself first, so a stranger who connects gets nothing to guess the secret
+//! from.
 
 use std::{fmt, net::SocketAddr};
 
@@ -30,7 +31,7 @@ pub(crate) type Nonce = [u8; 32];
 pub(crate) struct LinkKey {
     pub generation: u64,
     pub channel: u64,
-    /// The caller's rank in the lane.
+    /// The dialler's rank in the channel.
     pub from: usize,
     /// Whether it is for send and receive rather than collectives.
     pub direct: bool,
@@ -43,14 +44,14 @@ pub(crate) enum Purpose {
     Join(JoinRequest),
     /// A member tells whoever holds the master address that the job is running, and where.
     Announce(SocketAddr),
-    /// Heartbeats and news, from this member.
+    /// Heartbeats and membership messages, from this member.
     Control(MemberId),
     Data(LinkKey),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Request {
-    /// The member that the caller means to reach, since ports get reused.
+    /// The member that the dialler means to reach, since ports get reused.
     target: Option<MemberId>,
     purpose: Purpose,
 }
@@ -102,7 +103,7 @@ pub(crate) struct Handshake {
     credentials: Credentials,
     nonce: Nonce,
     peer_nonce: Option<Nonce>,
-    /// Set at the calling end.
+    /// Set at the dialling end.
     request: Option<Request>,
 }
 

@@ -70,7 +70,7 @@ type Outcome = Result<Option<Purpose>, Rejection>;
 const OPENED: Outcome = Ok(Some(Purpose::Control(1)));
 
 /// Runs a handshake in which `meddle` sees the four flights in turn. Gives the listener's outcome
-/// and the caller's.
+/// and the dialler's.
 fn shake(
     secrets: [&str; 2],
     rng: &mut Rng,

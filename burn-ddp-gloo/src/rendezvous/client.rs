@@ -1,4 +1,4 @@
-//! A process on its way in: it calls the master until it is given a view.
+//! Asks the master to join until it gives a view. Rank 0 becomes the master if no job is running.
 
 use std::{
     io,
@@ -17,22 +17,22 @@ use crate::{
     system::{refused, warn},
 };
 
-/// How often a waiting process asks for news, which also shows that it is alive.
+/// How often a waiting process asks for its status, which also shows that it is alive.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long to put up with the wrong listener at the master address: it may be a job that is ending.
 const WRONG_LISTENER_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long rank 0 looks for a running job before it starts to gather a new one.
+/// How long rank 0 looks for a running job before it starts to form a new one.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// How one call to one address ended, short of a final refusal.
+/// How one request to one address ended, short of a final refusal.
 enum Answer {
     Start(View),
     Redirect(SocketAddr),
     /// Nobody is there yet, or any more.
     Absent,
-    /// Somebody is there who will not have this process.
+    /// The listener is another job's, or has this rank already.
     Rejected,
-    /// A job is there, and the call should be repeated.
+    /// A job is there, and the request should be repeated.
     Retry,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct RendezvousClient<'a> {
     request: JoinRequest,
     endpoint: &'a mut Endpoint,
     started: Instant,
-    /// The last thing learned, for when time runs out.
+    /// Why this process is still waiting, for the warning and the time-out's error.
     status: String,
     warned: bool,
 }
@@ -66,7 +66,7 @@ impl<'a> RendezvousClient<'a> {
         }
     }
 
-    /// Gives the first view that has this process in it, and whether this process founded it.
+    /// Gives the first view that has this process in it, and whether this process formed the group.
     pub fn run(mut self, mut bound: Option<TcpListener>) -> Result<(View, bool)> {
         let is_first = self.config.rank == 0;
         let (mut redirect, mut rejected_since) = (None, None);
@@ -252,7 +252,7 @@ impl<'a> RendezvousClient<'a> {
                         self.status = nobody(&why);
                         return Ok(Answer::Absent);
                     }
-                    // Left over from a gathering that this process gave up.
+                    // Left over from when this process served as the master.
                     NetEvent::Opened(other, _) | NetEvent::Frame(other, _) => {
                         self.endpoint.close(other)
                     }

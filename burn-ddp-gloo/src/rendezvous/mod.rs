@@ -1,4 +1,4 @@
-//! How a process becomes a member: by founding the group as rank 0, or by applying to it.
+//! How a process becomes a member: by forming the group as rank 0, or by asking to join it.
 
 mod client;
 mod server;
@@ -23,7 +23,7 @@ use crate::{
 };
 use client::RendezvousClient;
 
-/// A process's place in its group. Dropping it leaves politely.
+/// This process's membership of the group, through all generations. Dropping it says goodbye.
 pub(crate) struct Session {
     // Stops first, as it needs the control thread.
     _takeover: Option<MasterTakeover>,

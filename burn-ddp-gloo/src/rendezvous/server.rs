@@ -1,4 +1,4 @@
-//! Rank 0 collects the founding members.
+//! Rank 0's side of the rendezvous: it collects the members of the first generation.
 
 use std::{
     collections::BTreeMap,
@@ -13,7 +13,8 @@ use crate::{
     system::warn,
 };
 
-/// How long a failed gathering stays to tell ranks that are still starting why.
+/// How long a failed rendezvous keeps listening, to give the reason to ranks that are still
+/// starting.
 const LINGER: Duration = Duration::from_secs(1);
 /// How often rank 0 makes sure that the address book still leads to it.
 const REPUBLISH: Duration = Duration::from_secs(1);
@@ -21,7 +22,7 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(super) enum ServerOutcome {
     Formed(View),
-    /// The job was founded long ago, and has a member at this address.
+    /// The job is already running, and has a member at this address.
     Running(SocketAddr),
 }
 
@@ -190,7 +191,7 @@ impl RendezvousServer<'_> {
     fn refuse(&mut self, problem: String, askers: Vec<ConnectionId>, linger: Duration) -> Error {
         let refusal = JoinReply::Refused(problem.clone());
         self.tell_all(&refusal, askers);
-        // Closing before they have read it could discard it.
+        // Wait for the ranks to hang up: closing first could discard the refusal before it is read.
         let started = Instant::now();
         while started.elapsed()
             < if self.arrived.is_empty() {

@@ -1,7 +1,8 @@
-//! Keeps a way in for joiners after the founding rank 0 has gone.
+//! Keeps the job reachable for joiners after its original rank 0 has gone.
 //!
-//! Every member takes the master port on its own host as soon as that is free. The coordinator also
-//! calls the master address, where a restarted rank 0 may be waiting to found the job again.
+//! Every member binds the master port on its own host as soon as that is free. The coordinator also
+//! announces the job at the master address, so that a restarted rank 0 joins it instead of forming
+//! a second group.
 
 use std::{
     net::SocketAddr,
@@ -24,6 +25,7 @@ use crate::{
 const INTERVAL: Duration = Duration::from_millis(200);
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Owns the thread that does both.
 pub(crate) struct MasterTakeover {
     /// Dropping the sender stops the thread.
     running: Option<(Sender<()>, JoinHandle<()>)>,

@@ -1,6 +1,7 @@
 //! Membership as a state machine: time and events go in, messages come out.
 //!
-//! Members gossip their [`Status`], so news of a failure floods.
+//! Members gossip their [`Status`], so news of a failure floods. To *watch* a rank is to keep a
+//! control connection to it and expect its heartbeats.
 
 mod agreement;
 
@@ -29,7 +30,7 @@ pub(crate) enum Input {
     Received(MemberId, Message),
     /// Its host closed or refused a connection, with no goodbye.
     Closed(MemberId),
-    /// A connection was reset. Only calling again shows whether the process is still there.
+    /// A connection was reset. Only dialling again shows whether the process is still there.
     Reset(MemberId),
     /// This process has seen the generation fail.
     Fail(u64, Failure),
@@ -224,7 +225,7 @@ impl Membership {
     }
 
     fn lose(&mut self, rank: usize, departure: Departure) {
-        // The first fate stands: a rank that fell silent may have voted elsewhere before it died.
+        // The first cause stands: a rank that fell silent may have voted elsewhere before it died.
         if *self.status.gone.entry(rank).or_insert(departure) == departure
             && departure != Departure::Left
         {
@@ -260,14 +261,15 @@ impl Membership {
         if theirs.generation > self.view.generation || !theirs.is_valid(self.view.members.len()) {
             return;
         }
-        // When a partition heals, each side must keep its own rather than believe the other.
+        // When a partition heals, each side reports the other as silent. A sender that was itself
+        // out of touch is on the other side, so it is dropped rather than believed.
         let is_new = |rank| !self.status.gone.contains_key(rank);
         let accuses = |(rank, &departure)| departure == Departure::Silent && is_new(rank);
         if theirs.gone.iter().any(accuses) {
             if self.detector.suspects(sender) {
                 return self.lose(sender, Departure::Silent);
             }
-            // It is not known which side this one was on. It will say it again.
+            // Nothing shows which side this sender was on. Its next heartbeat repeats the report.
             if !self.is_neighbour(sender) && self.detector.suspects_any() {
                 return;
             }
@@ -296,7 +298,8 @@ impl Membership {
         }
     }
 
-    /// Leaving and regrouping harm nobody until a call turns out to need the rank that did it.
+    /// Turns a broken data link into a failure, once its cause is known or overdue. A rank that
+    /// left or began to regroup is no failure until a call needs its link.
     fn explain_broken_links(&mut self) {
         let explain = |(&rank, &deadline): (&usize, &Duration)| {
             let from = self.rank;

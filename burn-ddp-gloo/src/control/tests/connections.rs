@@ -34,7 +34,7 @@ struct End {
     inbox: VecDeque<Item>,
 }
 
-/// The ends of one line are neighbours, the caller's first: `end ^ 1` is the other.
+/// The ends of one connection are neighbours, the dialler's first: `end ^ 1` is the other.
 #[derive(Default)]
 pub struct Connections(Vec<End>);
 
@@ -87,7 +87,7 @@ impl Connections {
         }
     }
 
-    /// Releases lines by the other end's owner, and by whether this end dialled.
+    /// Releases connections by the other end's owner, and by whether this end dialled.
     pub fn release(&mut self, owner: MemberId, condition: impl Fn(MemberId, bool) -> bool) {
         for end in self.open_ends(owner) {
             if condition(self.0[end ^ 1].owner, end % 2 == 0) {
@@ -113,7 +113,8 @@ impl Connections {
         }
     }
 
-    /// The network resets a process's open lines at both ends, and what was on its way is lost.
+    /// The network resets a process's open connections at both ends, and what was on its way is
+    /// lost.
     pub fn reset(&mut self, owner: MemberId) {
         for end in self.open_ends(owner) {
             self.0[end].inbox = [Item::Reset].into();
@@ -121,7 +122,7 @@ impl Connections {
         }
     }
 
-    /// A process has ended. Its last words may have reached some peers and not others.
+    /// A process has ended. Its last messages may have reached some peers and not others.
     pub fn hang_up(&mut self, owner: MemberId, rng: &mut Rng) {
         for end in 0..self.0.len() {
             if self.0[end].owner == owner && self.0[end].stage != Stage::Closed {

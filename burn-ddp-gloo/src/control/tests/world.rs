@@ -277,7 +277,7 @@ impl World {
         }
     }
 
-    /// Tells the machine what its lobby and a call that is stuck would.
+    /// Tells the machine what the join queue and a stuck call would.
     fn tick(&mut self, id: usize) {
         self.processes[id].ticked = self.now;
         let machine = self.processes[id].member().unwrap();
