@@ -5,7 +5,11 @@ use cudarc::nccl::sys::ncclRedOp_t;
 use crate::{Collective, ReduceOp};
 
 /// Why `collective` cannot be done with `len` elements, if so.
-pub(crate) fn problem(collective: Collective, len: usize, world_size: usize) -> Option<String> {
+pub(crate) fn argument_problem(
+    collective: Collective,
+    len: usize,
+    world_size: usize,
+) -> Option<String> {
     use Collective::*;
     match collective {
         Broadcast { root } if root >= world_size => {

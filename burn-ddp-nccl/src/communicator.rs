@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use burn_ddp_gloo::internal::DeadlineThread;
 use burn_ddp_gloo::{Group, ReduceOp};
 
+use crate::health::{Health, pause};
 use crate::stream::Event;
-use crate::watch::{Watch, pause};
-use crate::work::{Progress, Stage, Waiter};
-use crate::worker::{self, Call, Commits, Request, TIME_TO_CLOSE};
-use crate::{Buffer, Collective, Error, Gpu, Result, Work, call, lock, rendezvous, start};
+use crate::work::{CallProgress, CallStage, CallWaiter};
+use crate::worker::{self, Commits, LaunchRequest, NcclCall, TIME_TO_CLOSE};
+use crate::{Buffer, Collective, Error, Gpu, Result, Work, call, lock, rendezvous, self_test};
 
 /// NCCL collectives among the ranks of one generation of a [`Group`].
 ///
@@ -25,7 +25,7 @@ use crate::{Buffer, Collective, Error, Gpu, Result, Work, call, lock, rendezvous
 /// the group's generation, on every rank. To go on, [`Group::regroup`] and make a new communicator.
 #[derive(Debug)]
 pub struct Communicator {
-    pub(crate) watch: Watch,
+    pub(crate) health: Health,
     gpu: Gpu,
     /// Locked while a call is issued, so that the group and the worker see one order.
     issued: Mutex<Issued>,
@@ -37,16 +37,16 @@ pub struct Communicator {
 
 #[derive(Debug)]
 struct Issued {
-    requests: Option<Sender<Request>>,
+    requests: Option<Sender<LaunchRequest>>,
     count: u64,
-    last_enqueued: Option<Arc<Progress>>,
+    last_enqueued: Option<Arc<CallProgress>>,
 }
 
 /// Who makes sure that the ranks' calls are equal, and that they ended well on all.
 #[derive(Clone, Copy, PartialEq)]
-enum Checks {
-    Ours,
-    Callers,
+enum CheckedBy {
+    Communicator,
+    Caller,
 }
 
 impl Communicator {
@@ -54,22 +54,27 @@ impl Communicator {
     ///
     /// If NCCL does not start on some rank, all get [`Error::Unavailable`].
     pub fn new(group: &Group, gpu: &Gpu) -> Result<Self> {
-        let watch = Watch::new(group);
+        let health = Health::new(group);
         let id = rendezvous::agree_on_id(group, gpu)?;
-        let everyone = Vec::from_iter(0..watch.world_size);
-        let witnesses = group.subgroup(&everyone)?.ok_or(Error::Outdated)?;
+        let everyone = Vec::from_iter(0..health.world_size);
+        let confirmation_group = group.subgroup(&everyone)?.ok_or(Error::Outdated)?;
         let (requests, incoming) = mpsc::channel();
         let commits = Arc::<Commits>::default();
-        let parts = (watch.clone(), gpu.clone(), witnesses, commits.clone());
+        let parts = (
+            health.clone(),
+            gpu.clone(),
+            confirmation_group,
+            commits.clone(),
+        );
         let worker = thread::Builder::new()
             .name("burn-ddp-nccl".into())
             .spawn(move || worker::run(parts, id, incoming))
             .map_err(|error| {
-                watch.mark_started();
-                watch.fail(watch.device_error("starting a thread", &error.to_string()))
+                health.mark_started();
+                health.fail(health.device_error("starting a thread", &error.to_string()))
             })?;
         let communicator = Self {
-            watch,
+            health,
             gpu: gpu.clone(),
             issued: Mutex::new(Issued {
                 requests: Some(requests),
@@ -81,13 +86,15 @@ impl Communicator {
             bytes_sent: AtomicU64::new(0),
             deadline_thread: DeadlineThread::default(),
         };
-        start::try_out(&communicator, gpu).map_err(|error| match gpu.shared.loss.get() {
-            // Doing without NCCL would not bring the GPU back.
-            Some(loss) => {
-                group.abort(loss);
-                Error::Device(loss.clone())
+        self_test::run(&communicator, gpu).map_err(|error| {
+            match gpu.shared.context_failure.get() {
+                // Doing without NCCL would not bring the GPU back.
+                Some(context_failure) => {
+                    group.abort(context_failure);
+                    Error::Device(context_failure.clone())
+                }
+                None => error,
             }
-            None => error,
         })?;
         communicator.bytes_sent.store(0, Ordering::Relaxed);
         Ok(communicator)
@@ -99,23 +106,43 @@ impl Communicator {
     /// overflow, but it biases `bf16` by up to 0.4% unless n is a power of two. Its
     /// [`ReduceOp::Min`] and [`ReduceOp::Max`] skip a NaN, as C's `fmin` and `fmax` do.
     pub fn all_reduce(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(label, Collective::AllReduce(op), buffer, Checks::Ours)
+        self.issue(
+            label,
+            Collective::AllReduce(op),
+            buffer,
+            CheckedBy::Communicator,
+        )
     }
 
     /// Replaces the elements by those of rank `root`.
     pub fn broadcast(&self, label: &str, buffer: Buffer, root: usize) -> Work {
-        self.issue(label, Collective::Broadcast { root }, buffer, Checks::Ours)
+        self.issue(
+            label,
+            Collective::Broadcast { root },
+            buffer,
+            CheckedBy::Communicator,
+        )
     }
 
     /// The buffer has one equal share for each rank. Fills in the others' shares.
     pub fn all_gather(&self, label: &str, buffer: Buffer) -> Work {
-        self.issue(label, Collective::AllGather, buffer, Checks::Ours)
+        self.issue(
+            label,
+            Collective::AllGather,
+            buffer,
+            CheckedBy::Communicator,
+        )
     }
 
     /// The buffer has one equal share for each rank. Replaces this rank's share by its reduction
     /// across ranks.
     pub fn reduce_scatter(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(label, Collective::ReduceScatter(op), buffer, Checks::Ours)
+        self.issue(
+            label,
+            Collective::ReduceScatter(op),
+            buffer,
+            CheckedBy::Communicator,
+        )
     }
 
     /// Starts any of the collectives above.
@@ -130,7 +157,7 @@ impl Communicator {
     /// [`commit`](Self::commit) or [`synchronize`](Self::synchronize), and *then* all compare the
     /// calls that they made, over the host group.
     pub fn enqueue(&self, label: &str, collective: Collective, buffer: Buffer) -> Work {
-        self.issue(label, collective, buffer, Checks::Callers)
+        self.issue(label, collective, buffer, CheckedBy::Caller)
     }
 
     /// Promises never to abort what was [enqueued](Self::enqueue) so far, so that it cannot end on
@@ -161,66 +188,78 @@ impl Communicator {
         self.bytes_sent.load(Ordering::Relaxed)
     }
 
-    fn waiter(&self) -> Waiter {
-        Waiter {
-            watch: self.watch.clone(),
+    fn waiter(&self) -> CallWaiter {
+        CallWaiter {
+            health: self.health.clone(),
             gpu: self.gpu.clone(),
             commits: self.commits.clone(),
             worker: self.worker.thread().clone(),
         }
     }
 
-    fn issue(&self, label: &str, collective: Collective, mut buffer: Buffer, by: Checks) -> Work {
+    fn issue(
+        &self,
+        label: &str,
+        collective: Collective,
+        mut buffer: Buffer,
+        checked_by: CheckedBy,
+    ) -> Work {
         let description = format!(
             "NCCL {collective} of {} {:?} ({label})",
             buffer.len, buffer.element
         );
-        let written = self.mark_written(&buffer, by).unwrap_or_else(|problem| {
-            self.watch
-                .fail(self.watch.device_error(&description, &problem));
-            None
-        });
+        let written = self
+            .mark_written(&buffer, checked_by)
+            .unwrap_or_else(|problem| {
+                self.health
+                    .fail(self.health.device_error(&description, &problem));
+                None
+            });
         let mut issued = lock(&self.issued);
-        let is_sound = self.watch.check().is_ok();
-        let agreement =
-            (is_sound && by == Checks::Ours).then(|| self.agree(&description, &mut buffer));
-        if is_sound {
-            let bytes = call::bytes_sent(collective, buffer.bytes(), self.watch.world_size);
+        let is_healthy = self.health.check().is_ok();
+        let agreement = (is_healthy && checked_by == CheckedBy::Communicator)
+            .then(|| self.agree(&description, &mut buffer));
+        if is_healthy {
+            let bytes = call::bytes_sent(collective, buffer.bytes(), self.health.world_size);
             self.bytes_sent.fetch_add(bytes, Ordering::Relaxed);
         }
         issued.count += 1;
-        let progress = Arc::new(Progress::new(issued.count, description));
-        if by == Checks::Callers {
+        let progress = Arc::new(CallProgress::new(issued.count, description));
+        if checked_by == CheckedBy::Caller {
             issued.last_enqueued = Some(progress.clone());
         }
         let buffer = Arc::new(Mutex::new(Some(buffer)));
-        let request = Request {
-            call: Call {
+        let request = LaunchRequest {
+            call: NcclCall {
                 collective,
                 buffer: buffer.clone(),
-                needs_confirmation: by == Checks::Ours,
+                needs_confirmation: checked_by == CheckedBy::Communicator,
                 progress: progress.clone(),
             },
             agreement,
             written,
-            ticket: self.gpu.shared.order.take_ticket(&self.watch),
+            ticket: self.gpu.shared.launch_queue.take_ticket(&self.health),
         };
         // Even after a failure the worker takes the buffer, and frees it after the abort. Freed
         // here, it would wait for a kernel that may hang.
         if (issued.requests.as_ref()).is_none_or(|requests| requests.send(request).is_err()) {
-            progress.set(Stage::Abandoned);
+            progress.set(CallStage::Abandoned);
         }
         self.worker.thread().unpark();
         Work::new(self.waiter(), progress, buffer)
     }
 
     /// An event behind the kernels that write `buffer`, if it names their stream.
-    fn mark_written(&self, buffer: &Buffer, by: Checks) -> Result<Option<Event>, String> {
+    fn mark_written(
+        &self,
+        buffer: &Buffer,
+        checked_by: CheckedBy,
+    ) -> Result<Option<Event>, String> {
         let own = self.gpu.index;
         if let Some(other) = buffer.gpu_index.filter(|&index| index != own) {
             return Err(format!("its buffer is on GPU {other}, not {own}"));
         }
-        if by == Checks::Callers && buffer.wait_until_written.is_some() {
+        if checked_by == CheckedBy::Caller && buffer.wait_until_written.is_some() {
             return Err("an enqueued call needs `Buffer::on_stream`, not `after`".into());
         }
         let Some(stream) = buffer.stream else {
@@ -236,14 +275,17 @@ impl Communicator {
         let wait_until_written = buffer.wait_until_written.take();
         let failed = format!("the data for {description} could not be computed");
         let thread = self.deadline_thread.clone();
-        self.watch.group.labelled(description).submit(move |group| {
-            if let Some(wait) = wait_until_written
-                && let Err(reason) = thread.run(group, wait)?.flatten()
-            {
-                group.abort(&format!("{failed}: {reason}"));
-            }
-            group.barrier()
-        })
+        self.health
+            .group
+            .labelled(description)
+            .submit(move |group| {
+                if let Some(wait) = wait_until_written
+                    && let Err(reason) = thread.run(group, wait)?.flatten()
+                {
+                    group.abort(&format!("{failed}: {reason}"));
+                }
+                group.barrier()
+            })
     }
 }
 
@@ -252,14 +294,14 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         lock(&self.issued).requests.take();
         self.worker.thread().unpark();
-        let (since, mut sound_for) = (Instant::now(), Duration::ZERO);
+        let (since, mut healthy_for) = (Instant::now(), Duration::ZERO);
         while !self.worker.is_finished() {
             // The GPU may be far behind the host, and the other ranks need its kernels.
-            if self.watch.check().is_ok() {
-                sound_for = since.elapsed().min(self.watch.timeout().saturating_mul(2));
+            if self.health.check().is_ok() {
+                healthy_for = since.elapsed().min(self.health.timeout().saturating_mul(2));
             }
-            if since.elapsed() > sound_for + 3 * TIME_TO_CLOSE {
-                let rank = self.watch.rank;
+            if since.elapsed() > healthy_for + 3 * TIME_TO_CLOSE {
+                let rank = self.health.rank;
                 return tracing::warn!("NCCL is still busy on rank {rank}; not waiting for it");
             }
             pause(since);

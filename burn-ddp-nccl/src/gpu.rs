@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use cudarc::driver::result::{self as driver, DriverError};
 use cudarc::driver::sys::{self, CUcontext, CUdevice};
 
-use crate::launch_order::LaunchOrder;
+use crate::launch_queue::LaunchQueue;
 use crate::rendezvous::may_share_gpu;
 use crate::stream::Stream;
 use crate::trap::Trap;
@@ -18,19 +18,19 @@ pub struct Gpu {
     pub(crate) library: Library,
     pub(crate) index: usize,
     pub(crate) uuid: [u8; 16],
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<GpuShared>,
 }
 
 /// What all of a GPU's communicators share.
 #[derive(Debug)]
-pub(crate) struct Shared {
+pub(crate) struct GpuShared {
     /// Kernels of two communicators can deadlock unless they run in one order on every rank. So
     /// all take this stream, in the order of their calls.
     pub stream: Stream,
-    pub order: LaunchOrder,
+    pub launch_queue: LaunchQueue,
     pub trap: Trap,
     /// Why the trap was sprung, if it was.
-    pub loss: OnceLock<String>,
+    pub context_failure: OnceLock<String>,
     /// Last, so that it outlives what was made in it.
     context: Context,
 }
@@ -47,23 +47,23 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    fn enter(&self) -> Result<Current, DriverError> {
+    fn enter(&self) -> Result<ContextGuard, DriverError> {
         // SAFETY: the context is retained.
         unsafe { sys::cuCtxPushCurrent_v2(self.raw) }.result()?;
-        Ok(Current(()))
+        Ok(ContextGuard(()))
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this gives back the one reference that `Shared::new` took.
+        // SAFETY: this gives back the one reference that `GpuShared::new` took.
         let _ = unsafe { driver::primary_ctx::release(self.device) };
     }
 }
 
-impl Shared {
+impl GpuShared {
     fn of(device: CUdevice) -> Result<Arc<Self>, DriverError> {
-        static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+        static OPEN: Mutex<Vec<Weak<GpuShared>>> = Mutex::new(Vec::new());
         let mut open = lock(&OPEN);
         open.retain(|shared| shared.strong_count() > 0);
         let mut all = open.iter().filter_map(Weak::upgrade);
@@ -81,9 +81,9 @@ impl Shared {
         let current = context.enter()?;
         Ok(Arc::new(Self {
             stream: Stream::new(&current)?,
-            order: LaunchOrder::default(),
+            launch_queue: LaunchQueue::default(),
             trap: Trap::load(&current)?,
-            loss: OnceLock::new(),
+            context_failure: OnceLock::new(),
             context,
         }))
     }
@@ -124,7 +124,7 @@ impl Gpu {
             library: library.clone(),
             index,
             uuid: bytemuck::cast(uuid.bytes),
-            shared: Shared::of(device).map_err(failed)?,
+            shared: GpuShared::of(device).map_err(failed)?,
         })
     }
 
@@ -179,7 +179,7 @@ impl Gpu {
     }
 
     /// Makes this GPU the thread's current one until the guard is dropped.
-    pub(crate) fn enter(&self) -> Result<Current> {
+    pub(crate) fn enter(&self) -> Result<ContextGuard> {
         self.check("selecting the device", self.shared.context.enter())
     }
 
@@ -189,9 +189,9 @@ impl Gpu {
     }
 }
 
-pub(crate) struct Current(());
+pub(crate) struct ContextGuard(());
 
-impl Drop for Current {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         let mut popped = std::ptr::null_mut();
         // SAFETY: this undoes the push of `Context::enter`, on the same thread.

@@ -14,7 +14,7 @@ use crate::{Buffer, Library, lock};
 
 /// A non-blocking communicator. Dropping it aborts it.
 ///
-/// After each call that starts something, [`is_settled`](Self::is_settled) must say so before any
+/// After each call that starts something, [`is_ready`](Self::is_settled) must say so before any
 /// other call, and before an event is recorded: until then the kernel is not on the stream.
 pub(crate) struct Handle {
     library: Library,
@@ -89,7 +89,7 @@ impl Handle {
     }
 
     /// Whether the last call has finished on the host. A failure on the device shows here too.
-    pub fn is_settled(&self) -> Result<bool, String> {
+    pub fn is_ready(&self) -> Result<bool, String> {
         let mut state = Status::SUCCESS;
         let raw = self.alive()?;
         // SAFETY: the communicator is alive.

@@ -29,13 +29,13 @@ mod communicator;
 mod error;
 mod gpu;
 mod handle;
-mod launch_order;
+mod health;
+mod launch_queue;
 mod library;
 mod rendezvous;
-mod start;
+mod self_test;
 mod stream;
 mod trap;
-mod watch;
 mod work;
 mod worker;
 

@@ -14,7 +14,7 @@ const OLDEST_VERSION_WITH_SHARING: i32 = 23000;
 /// What each rank tells the others.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Introduction {
+struct RankIdentity {
     uuid: [u8; 16],
     /// A hash of `NCCL_HOSTID`. NCCL takes ranks that differ in it to be on different hosts.
     host_id: u32,
@@ -36,25 +36,25 @@ pub(crate) fn agree_on_id(group: &Group, gpu: &Gpu) -> Result<ncclUniqueId> {
     let may_share_gpu = version_code >= OLDEST_VERSION_WITH_SHARING && may_share_gpu();
     let mut host_id = DefaultHasher::new();
     std::env::var_os("NCCL_HOSTID").hash(&mut host_id);
-    let own = Introduction {
+    let own = RankIdentity {
         uuid: gpu.uuid,
         host_id: host_id.finish() as u32,
         gpu_index: gpu.index as u32,
         version_code,
         may_share_gpu: may_share_gpu.into(),
     };
-    let everyone: Vec<Introduction> = group
+    let everyone: Vec<RankIdentity> = group
         .all_gather(bytemuck::bytes_of(&own))?
-        .chunks_exact(size_of::<Introduction>())
+        .chunks_exact(size_of::<RankIdentity>())
         .map(bytemuck::pod_read_unaligned)
         .collect();
-    match objection(&everyone, &group.hosts()) {
-        Some(objection) => Err(Error::Unavailable(objection)),
+    match incompatibility(&everyone, &group.hosts()) {
+        Some(incompatibility) => Err(Error::Unavailable(incompatibility)),
         None => share_id(&group, gpu),
     }
 }
 
-fn objection(everyone: &[Introduction], hosts: &[String]) -> Option<String> {
+fn incompatibility(everyone: &[RankIdentity], hosts: &[String]) -> Option<String> {
     everyone.iter().zip(hosts).enumerate().find_map(|(rank, (this, host))| {
         if this.version_code != everyone[0].version_code {
             return Some(format!(

@@ -3,7 +3,7 @@
 use cudarc::driver::result::{self as driver, DriverError};
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 
-use crate::gpu::Current;
+use crate::gpu::ContextGuard;
 
 /// A stream that somebody keeps alive while this is used. Its context must be current.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ impl RawStream {
 pub(crate) struct Stream(pub RawStream);
 
 impl Stream {
-    pub fn new(_current: &Current) -> Result<Self, DriverError> {
+    pub fn new(_current: &ContextGuard) -> Result<Self, DriverError> {
         // At high priority a kernel starts without waiting for backward's queued blocks.
         let (_, highest) = driver::stream::get_priority_range()?;
         driver::stream::create_with_priority(driver::stream::StreamKind::NonBlocking, highest)

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use cudarc::driver::result::{self as driver, DriverError};
 use cudarc::driver::sys::{CUfunction, CUmodule, CUresult};
 
-use crate::gpu::Current;
+use crate::gpu::ContextGuard;
+use crate::health::pause;
 use crate::stream::Stream;
-use crate::watch::pause;
 
 const PTX: &CStr = c".version 6.0
 .target sm_50
@@ -38,7 +38,7 @@ unsafe impl Sync for Trap {}
 
 impl Trap {
     /// Loading can wait for the device, so it must be done before any kernel hangs.
-    pub fn load(current: &Current) -> Result<Self, DriverError> {
+    pub fn load(current: &ContextGuard) -> Result<Self, DriverError> {
         let stream = Stream::new(current)?;
         // SAFETY: the text is PTX, and ends in a zero.
         let module = unsafe { driver::module::load_data(PTX.as_ptr().cast()) }?;
@@ -52,7 +52,7 @@ impl Trap {
     }
 
     /// Whether the current context has failed within `limit`.
-    pub fn spring(&self, limit: Duration) -> bool {
+    pub fn trigger(&self, limit: Duration) -> bool {
         let (one, stream, since) = ((1, 1, 1), self.stream.0, Instant::now());
         // SAFETY: the kernel takes no arguments, and touches no memory. If the context has failed
         // already, so does this, and the event tells.

@@ -4,8 +4,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crate::health::{Health, pause};
 use crate::stream::Event;
-use crate::watch::{Watch, pause};
 use crate::worker::Commits;
 use crate::{Buffer, Error, Gpu, Result, lock};
 
@@ -18,7 +18,7 @@ const TIME_TO_SPIN: Duration = Duration::from_millis(250);
 pub(crate) type SharedBuffer = Arc<Mutex<Option<Buffer>>>;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Stage {
+pub(crate) enum CallStage {
     Issued,
     /// On the stream, with an event behind it.
     Launched(Arc<Event>),
@@ -31,25 +31,25 @@ pub(crate) enum Stage {
 
 /// What the worker tells those who wait for one call.
 #[derive(Debug)]
-pub(crate) struct Progress {
+pub(crate) struct CallProgress {
     /// Among the communicator's calls, from 1.
     pub number: u64,
     pub description: String,
-    stage: Mutex<Stage>,
+    stage: Mutex<CallStage>,
     changed: Condvar,
 }
 
-impl Progress {
+impl CallProgress {
     pub fn new(number: u64, description: String) -> Self {
         Self {
             number,
             description,
-            stage: Mutex::new(Stage::Issued),
+            stage: Mutex::new(CallStage::Issued),
             changed: Condvar::new(),
         }
     }
 
-    pub fn set(&self, stage: Stage) {
+    pub fn set(&self, stage: CallStage) {
         *lock(&self.stage) = stage;
         self.changed.notify_all();
     }
@@ -57,68 +57,68 @@ impl Progress {
 
 /// What it takes to wait for a communicator's calls.
 #[derive(Debug)]
-pub(crate) struct Waiter {
-    pub watch: Watch,
+pub(crate) struct CallWaiter {
+    pub health: Health,
     pub gpu: Gpu,
     pub commits: Arc<Commits>,
     pub worker: Thread,
 }
 
-impl Waiter {
+impl CallWaiter {
     /// The event behind the call's kernel, unless that has already ended.
-    pub fn until_launched(&self, call: &Progress) -> Result<Option<Arc<Event>>> {
-        match self.until(call, |stage| matches!(stage, Stage::Issued))? {
-            Stage::Launched(done) => Ok(Some(done)),
+    pub fn until_launched(&self, call: &CallProgress) -> Result<Option<Arc<Event>>> {
+        match self.until(call, |stage| matches!(stage, CallStage::Issued))? {
+            CallStage::Launched(done) => Ok(Some(done)),
             _ => Ok(None),
         }
     }
 
-    pub fn until_ended(&self, call: &Progress) -> Result<Instant> {
+    pub fn until_ended(&self, call: &CallProgress) -> Result<Instant> {
         if let Some(done) = self.until_launched(call)? {
             // The worker polls at leisure, so it is woken the moment that the kernel ends.
             let (_current, since) = (self.gpu.enter(), Instant::now());
-            while done.is_reached() == Ok(false) && self.watch.check().is_ok() {
+            while done.is_reached() == Ok(false) && self.health.check().is_ok() {
                 match since.elapsed() {
                     waited if waited < TIME_TO_SPIN => thread::yield_now(),
-                    waited if waited < self.watch.timeout() => pause(since),
+                    waited if waited < self.health.timeout() => pause(since),
                     _ => break,
                 }
             }
             self.worker.unpark();
         }
-        match self.until(call, |stage| matches!(stage, Stage::Launched(_)))? {
-            Stage::Ended(at) => Ok(at),
+        match self.until(call, |stage| matches!(stage, CallStage::Launched(_)))? {
+            CallStage::Ended(at) => Ok(at),
             _ => Err(self.cause(&call.description)),
         }
     }
 
     /// Waits for the worker. It keeps the deadlines; the one here is for when NCCL blocks it, as
     /// `NCCL_COMM_BLOCKING=1` allows.
-    fn until(&self, call: &Progress, must_wait: fn(&Stage) -> bool) -> Result<Stage> {
-        let (since, limit) = (Instant::now(), self.watch.timeout().saturating_mul(4));
+    fn until(&self, call: &CallProgress, must_wait: fn(&CallStage) -> bool) -> Result<CallStage> {
+        let (since, limit) = (Instant::now(), self.health.timeout().saturating_mul(4));
         loop {
             let waited = (call.changed)
                 .wait_timeout_while(lock(&call.stage), WAITER_POLL, |it| must_wait(it));
             let stage = waited.unwrap_or_else(PoisonError::into_inner).0.clone();
             match stage {
-                Stage::Failed(error) => return Err(error),
-                Stage::Abandoned => return Err(self.cause(&call.description)),
+                CallStage::Failed(error) => return Err(error),
+                CallStage::Abandoned => return Err(self.cause(&call.description)),
                 _ if !must_wait(&stage) => return Ok(stage),
                 _ if since.elapsed() > limit => {
-                    let error = self.watch.timeout_error(&call.description, limit);
-                    return Err(self.watch.fail(error));
+                    let error = self.health.timeout_error(&call.description, limit);
+                    return Err(self.health.fail(error));
                 }
                 // It may still finish, as when a peer has left after its own last kernel.
                 _ if self.commits.covers(call.number) => {}
-                _ => self.watch.check()?,
+                _ => self.health.check()?,
             }
         }
     }
 
     /// Why the worker serves no more.
     pub fn cause(&self, during: &str) -> Error {
-        let error = self.watch.device_error(during, "NCCL's thread has ended");
-        self.watch.fail(error)
+        let error = self.health.device_error(during, "NCCL's thread has ended");
+        self.health.fail(error)
     }
 }
 
@@ -126,13 +126,17 @@ impl Waiter {
 #[derive(Debug)]
 #[must_use = "only `wait` tells whether the collective succeeded"]
 pub struct Work {
-    waiter: Waiter,
-    progress: Arc<Progress>,
+    waiter: CallWaiter,
+    progress: Arc<CallProgress>,
     buffer: SharedBuffer,
 }
 
 impl Work {
-    pub(crate) fn new(waiter: Waiter, progress: Arc<Progress>, buffer: SharedBuffer) -> Self {
+    pub(crate) fn new(
+        waiter: CallWaiter,
+        progress: Arc<CallProgress>,
+        buffer: SharedBuffer,
+    ) -> Self {
         Self {
             waiter,
             progress,
@@ -144,9 +148,9 @@ impl Work {
     pub fn is_done(&self) -> bool {
         let is_under_way = matches!(
             *lock(&self.progress.stage),
-            Stage::Issued | Stage::Launched(_)
+            CallStage::Issued | CallStage::Launched(_)
         );
-        !is_under_way || self.waiter.watch.check().is_err()
+        !is_under_way || self.waiter.health.check().is_err()
     }
 
     /// Gives the buffer back once the device has finished, so that any stream may use it.
@@ -175,8 +179,8 @@ impl Work {
         if let Some(done) = waiter.until_launched(progress)? {
             let _current = waiter.gpu.enter()?;
             stream.run_after(&done).map_err(|error| {
-                let watch = &waiter.watch;
-                watch.fail(watch.device_error(&progress.description, &error.to_string()))
+                let health = &waiter.health;
+                health.fail(health.device_error(&progress.description, &error.to_string()))
             })?;
         }
         self.take_buffer()

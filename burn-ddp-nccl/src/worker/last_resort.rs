@@ -5,16 +5,16 @@ use std::thread;
 use std::time::Instant;
 
 use super::TIME_TO_CLOSE;
+use crate::health::{Health, pause};
 use crate::stream::Event;
-use crate::watch::{Watch, pause};
 use crate::{Error, Gpu};
 
 /// Makes every wait for `gpu`, and every read from it, fail. `message` says why.
 pub(super) fn fail_context(gpu: &Gpu, rank: usize, cause: &Error, message: String) -> Error {
     // The program may learn of it only from a failed read, which does not know the cause.
     eprintln!("burn-ddp error: {message}");
-    let _ = gpu.shared.loss.set(message.clone());
-    if !gpu.shared.trap.spring(TIME_TO_CLOSE) {
+    let _ = gpu.shared.context_failure.set(message.clone());
+    if !gpu.shared.trap.trigger(TIME_TO_CLOSE) {
         end_process(rank, cause);
     }
     Error::Device(message)
@@ -28,8 +28,8 @@ pub(super) fn end_process(rank: usize, cause: &Error) -> ! {
 
 /// Gives an aborted kernel, which `done` follows, a deadline. It is the collective time-out,
 /// because the kernel may be queued behind much compute. This returns at once.
-pub(super) fn ensure_it_stops(done: Arc<Event>, gpu: &Gpu, watch: &Watch, cause: &Error) {
-    let (rank, limit) = (watch.rank, watch.timeout().max(2 * TIME_TO_CLOSE));
+pub(super) fn ensure_it_stops(done: Arc<Event>, gpu: &Gpu, health: &Health, cause: &Error) {
+    let (rank, limit) = (health.rank, health.timeout().max(2 * TIME_TO_CLOSE));
     let (sender, ended) = mpsc::channel();
     let (gpu, own_cause) = (gpu.clone(), cause.clone());
     let poll = move || {

@@ -16,8 +16,8 @@ const READY: u8 = 1;
 const FAILED: u8 = 2;
 
 /// NCCL connects to its peers only when a collective needs them, so the trial makes some.
-pub(crate) fn try_out(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
-    let watch = &communicator.watch;
+pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
+    let health = &communicator.health;
     let enqueue = |collective| -> Result<Work> {
         Ok(communicator.enqueue("starting NCCL", collective, gpu.upload(&[1.0f32])?))
     };
@@ -25,27 +25,27 @@ pub(crate) fn try_out(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
         Collective::AllReduce(ReduceOp::Sum),
         Collective::Broadcast { root: 0 },
     ];
-    let trials = collectives.into_iter().map(enqueue).collect();
-    let trials: Vec<Work> = match trials {
-        Ok(trials) => trials,
+    let calls = collectives.into_iter().map(enqueue).collect();
+    let calls: Vec<Work> = match calls {
+        Ok(calls) => calls,
         Err(error) => {
-            watch.fail(error);
+            health.fail(error);
             Vec::new()
         }
     };
 
-    let group = watch.group.labelled("starting NCCL");
+    let group = health.group.labelled("starting NCCL");
     // The worker keeps the deadline. This one is for when NCCL blocks it.
-    let (since, limit) = (Instant::now(), watch.timeout().saturating_mul(2));
-    let culprit = loop {
+    let (since, limit) = (Instant::now(), health.timeout().saturating_mul(2));
+    let failed_rank = loop {
         let round = Instant::now();
-        while !trials.iter().all(Work::is_done) && round.elapsed() < ROUND {
+        while !calls.iter().all(Work::is_done) && round.elapsed() < ROUND {
             thread::sleep(ROUND / 20);
         }
         if since.elapsed() > limit {
-            watch.fail(watch.timeout_error("starting NCCL", limit));
+            health.fail(health.timeout_error("starting NCCL", limit));
         }
-        let own = match (trials.iter().all(Work::is_done), watch.check()) {
+        let own = match (calls.iter().all(Work::is_done), health.check()) {
             (_, Err(_)) => FAILED,
             (true, Ok(())) => READY,
             (false, Ok(())) => BUSY,
@@ -55,16 +55,16 @@ pub(crate) fn try_out(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
             break rank;
         }
         if !all.contains(&BUSY) {
-            watch.mark_started();
+            health.mark_started();
             return Ok(());
         }
     };
 
     // This also ends the attempt on the ranks that still wait for the culprit.
-    let own = watch.fail(Error::Unavailable("another rank cannot start NCCL".into()));
+    let own = health.fail(Error::Unavailable("another rank cannot start NCCL".into()));
     let mut reason = own.to_string().into_bytes();
     reason.resize(LONGEST_REASON, 0);
-    group.broadcast(&mut reason, culprit)?;
+    group.broadcast(&mut reason, failed_rank)?;
     let reason = String::from_utf8_lossy(&reason);
     let reason = reason.trim_end_matches('\0');
     Err(Error::Unavailable(format!("{reason}{}", advice(reason))))

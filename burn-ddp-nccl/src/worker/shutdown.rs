@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::{Request, Worker, last_resort};
-use crate::watch::pause;
-use crate::work::Stage;
+use super::{LaunchRequest, Worker, last_resort};
+use crate::health::pause;
+use crate::work::CallStage;
 use crate::{Buffer, Error, lock};
 
 /// How long an orderly end may take before it becomes an abort, and kernels after a failure.
@@ -17,13 +17,13 @@ pub(crate) const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
 
 /// The calls that must not be aborted.
 #[derive(Debug, Default)]
-pub(crate) struct Commits(Mutex<State>);
+pub(crate) struct Commits(Mutex<CommitState>);
 
 #[derive(Debug, Default)]
-struct State {
+struct CommitState {
     last_call: u64,
     /// Calls up to this one have ended, or can no longer be read.
-    last_settled: u64,
+    last_finished: u64,
     /// Set once the worker has decided what it may abort.
     is_closed: bool,
 }
@@ -42,53 +42,53 @@ impl Commits {
         number <= lock(&self.0).last_call
     }
 
-    pub(super) fn settle_up_to(&self, number: u64) {
-        lock(&self.0).last_settled = number;
+    pub(super) fn mark_finished_up_to(&self, number: u64) {
+        lock(&self.0).last_finished = number;
     }
 
     /// Takes no more commits, and says whether the communicator may be aborted.
     pub(super) fn close(&self) -> bool {
         let mut state = lock(&self.0);
         state.is_closed = true;
-        state.last_call <= state.last_settled
+        state.last_call <= state.last_finished
     }
 }
 
 impl Worker {
     /// Ends in good order if the peers allow it. Otherwise the caller aborts.
     pub(super) fn finalize(&mut self) {
-        if self.watch.check().is_ok() {
+        if self.health.check().is_ok() {
             let started = self.shared.handle.start_finalize();
-            match self.settle(started, "closing NCCL", TIME_TO_CLOSE) {
+            match self.wait_until_ready(started, "closing NCCL", TIME_TO_CLOSE) {
                 Ok(()) => self.shared.handle.destroy(),
                 Err(error) => tracing::debug!("aborting the NCCL communicator: {error}"),
             }
         }
     }
 
-    pub(super) fn give_up(&mut self, error: Error, requests: Receiver<Request>) {
+    pub(super) fn abort_after(&mut self, error: Error, requests: Receiver<LaunchRequest>) {
         self.shared.commits.close();
-        self.shared.beat(true);
+        self.shared.heartbeat(true);
         // A kernel that has failed by itself holds nothing back, so it gets no time.
         let grace = match error {
             Error::Device(_) => Duration::ZERO,
             _ => {
-                self.watch.fail(error.clone());
+                self.health.fail(error.clone());
                 TIME_TO_CLOSE
             }
         };
         // A rank that aborts is still there, so what all have launched can end. The others may have
         // committed more of it than this rank has.
         let is_abort = matches!(error, Error::Group(burn_ddp_gloo::Error::Aborted { .. }));
-        let spares_all = is_abort && self.watch.group.min_ranks().is_none();
-        self.let_calls_finish(spares_all, grace);
+        let let_all_finish = is_abort && self.health.group.min_ranks().is_none();
+        self.let_calls_finish(let_all_finish, grace);
         let stage = match self.shared.commits.close() {
-            true => Stage::Abandoned,
-            false => Stage::Failed(self.fail_context(&error)),
+            true => CallStage::Abandoned,
+            false => CallStage::Failed(self.fail_context(&error)),
         };
-        self.shared.commits.settle_up_to(u64::MAX);
-        let cause = self.watch.fail(error);
-        let rank = self.watch.rank;
+        self.shared.commits.mark_finished_up_to(u64::MAX);
+        let cause = self.health.fail(error);
+        let rank = self.health.rank;
         tracing::debug!(rank, "aborting the NCCL communicator: {cause}");
 
         // Waiters learn of it before the abort, which may block. Freeing memory waits for the
@@ -121,12 +121,12 @@ impl Worker {
             if !is_committed && (call.needs_confirmation || !all) {
                 return;
             }
-            self.shared.beat(true);
+            self.shared.heartbeat(true);
             match self.take_finished() {
                 Ok(Some(call)) if is_committed && !call.needs_confirmation => {
-                    call.progress.set(Stage::Ended(Instant::now()));
+                    call.progress.set(CallStage::Ended(Instant::now()));
                 }
-                Ok(Some(call)) => call.progress.set(Stage::Abandoned),
+                Ok(Some(call)) => call.progress.set(CallStage::Abandoned),
                 Ok(None) if since.elapsed() < limit => pause(since),
                 _ => return,
             }
@@ -135,7 +135,7 @@ impl Worker {
 
     /// Keeps the work that is queued behind a committed call from running on garbage.
     fn fail_context(&self, cause: &Error) -> Error {
-        let (rank, gpu) = (self.watch.rank, self.gpu.index);
+        let (rank, gpu) = (self.health.rank, self.gpu.index);
         let message = format!(
             "{cause}. Rank {rank} had gone on ahead of a collective that now cannot finish, so all \
              that it has on GPU {gpu} is lost, and reading it fails. Resume from a checkpoint; to \

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const TIME_TO_NAME_A_PEER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Watch {
+pub(crate) struct Health {
     pub group: Group,
     pub rank: usize,
     pub world_size: usize,
@@ -23,7 +23,7 @@ pub(crate) struct Watch {
     has_started: Arc<AtomicBool>,
 }
 
-impl Watch {
+impl Health {
     pub fn new(group: &Group) -> Self {
         Self {
             group: group.clone(),
@@ -61,9 +61,9 @@ impl Watch {
             }
         }
         let known = self.check().err();
-        let is_news = known.is_none() && has_started;
+        let must_abort_group = known.is_none() && has_started;
         let cause = self.failure.get_or_init(|| {
-            if is_news {
+            if must_abort_group {
                 self.group.abort(&error.to_string());
             }
             known.unwrap_or(error)

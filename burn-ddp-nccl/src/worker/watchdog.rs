@@ -10,8 +10,8 @@ use std::{io, thread};
 use super::last_resort::{end_process, ensure_it_stops};
 use super::{Commits, TIME_TO_CLOSE};
 use crate::handle::Handle;
+use crate::health::Health;
 use crate::stream::Event;
-use crate::watch::Watch;
 use crate::{Gpu, lock};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -19,21 +19,21 @@ const POLL: Duration = Duration::from_millis(200);
 const TIME_TO_REACT: Duration = Duration::from_secs(2);
 
 /// What the worker shares with its monitor.
-pub(super) struct Monitored {
-    pub watch: Watch,
+pub(super) struct WorkerShared {
+    pub health: Health,
     pub handle: Handle,
     pub commits: Arc<Commits>,
     /// When the worker last came round, unless it has nothing to do.
-    pub pulse: Mutex<Option<Instant>>,
+    pub last_heartbeat: Mutex<Option<Instant>>,
     /// Follows the last kernel that a compute stream may have been made to wait for, until it ends.
     pub awaited: Mutex<Option<Arc<Event>>>,
     /// Last, so that its context outlives the rest.
     pub gpu: Gpu,
 }
 
-impl Monitored {
-    pub fn beat(&self, is_busy: bool) {
-        *lock(&self.pulse) = is_busy.then(Instant::now);
+impl WorkerShared {
+    pub fn heartbeat(&self, is_busy: bool) {
+        *lock(&self.last_heartbeat) = is_busy.then(Instant::now);
     }
 
     pub fn note_awaited(&self, done: &Arc<Event>) {
@@ -46,35 +46,35 @@ impl Monitored {
     }
 
     /// Starts a thread that ends soon after the worker has dropped this.
-    pub fn start(self: &Arc<Self>) -> io::Result<()> {
-        let monitored = Arc::downgrade(self);
-        let monitor = move || {
-            while monitored.upgrade().map(|it| it.look()).is_some() {
+    pub fn start_watchdog(self: &Arc<Self>) -> io::Result<()> {
+        let shared = Arc::downgrade(self);
+        let watchdog = move || {
+            while shared.upgrade().map(|it| it.check_worker()).is_some() {
                 thread::sleep(POLL);
             }
         };
         let thread = thread::Builder::new().name("burn-ddp-monitor".into());
-        thread.spawn(monitor).map(drop)
+        thread.spawn(watchdog).map(drop)
     }
 
-    fn look(&self) {
-        let silence = lock(&self.pulse).map_or(Duration::ZERO, |last| last.elapsed());
-        let (watch, limit) = (&self.watch, self.watch.timeout().saturating_mul(2));
+    fn check_worker(&self) {
+        let silence = lock(&self.last_heartbeat).map_or(Duration::ZERO, |last| last.elapsed());
+        let (health, limit) = (&self.health, self.health.timeout().saturating_mul(2));
         if silence > limit {
-            watch.fail(watch.timeout_error("a call into the driver or NCCL", limit));
+            health.fail(health.timeout_error("a call into the driver or NCCL", limit));
         }
-        let (true, Err(cause)) = (silence > TIME_TO_REACT, watch.check()) else {
+        let (true, Err(cause)) = (silence > TIME_TO_REACT, health.check()) else {
             return;
         };
         if self.commits.close() {
             // First, because the abort may block, here or in the worker.
             let awaited = lock(&self.awaited).take();
             if let Some(done) = awaited {
-                ensure_it_stops(done, &self.gpu, watch, &cause);
+                ensure_it_stops(done, &self.gpu, health, &cause);
             }
             self.handle.abort();
         } else if silence > 3 * TIME_TO_CLOSE {
-            end_process(watch.rank, &cause);
+            end_process(health.rank, &cause);
         }
     }
 }

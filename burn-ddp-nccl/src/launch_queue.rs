@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use crate::health::Health;
 use crate::lock;
-use crate::watch::Watch;
 
 /// The tickets of the calls that have yet to launch, each with its communicator's watch.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct LaunchOrder(Arc<Mutex<BTreeMap<u64, Watch>>>);
+pub(crate) struct LaunchQueue(Arc<Mutex<BTreeMap<u64, Health>>>);
 
 /// A call's place in the order, until it is dropped.
-pub(crate) struct Ticket(LaunchOrder, u64);
+pub(crate) struct Ticket(LaunchQueue, u64);
 
-impl LaunchOrder {
-    pub fn take_ticket(&self, watch: &Watch) -> Ticket {
+impl LaunchQueue {
+    pub fn take_ticket(&self, health: &Health) -> Ticket {
         let mut waiting = lock(&self.0);
         let number = waiting.last_key_value().map_or(0, |(last, _)| last + 1);
-        waiting.insert(number, watch.clone());
+        waiting.insert(number, health.clone());
         Ticket(self.clone(), number)
     }
 }
@@ -27,13 +27,13 @@ impl Ticket {
     pub fn is_next(&self) -> bool {
         let waiting = lock(&self.0.0);
         let mut earlier = waiting.range(..self.1);
-        earlier.all(|(_, watch)| watch.check().is_err())
+        earlier.all(|(_, health)| health.check().is_err())
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         // Outside the lock, since the last handle on a group waits for its calls.
-        let _watch = lock(&self.0.0).remove(&self.1);
+        let _health = lock(&self.0.0).remove(&self.1);
     }
 }
