@@ -106,51 +106,32 @@ impl Communicator {
     /// overflow, but it biases `bf16` by up to 0.4% unless n is a power of two. Its
     /// [`ReduceOp::Min`] and [`ReduceOp::Max`] skip a NaN, as C's `fmin` and `fmax` do.
     pub fn all_reduce(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(
-            label,
-            Collective::AllReduce(op),
-            buffer,
-            CheckedBy::Communicator,
-        )
+        self.start(label, Collective::AllReduce(op), buffer)
     }
 
     /// Replaces the elements by those of rank `root`.
     pub fn broadcast(&self, label: &str, buffer: Buffer, root: usize) -> Work {
-        self.issue(
-            label,
-            Collective::Broadcast { root },
-            buffer,
-            CheckedBy::Communicator,
-        )
+        self.start(label, Collective::Broadcast { root }, buffer)
     }
 
     /// The buffer has one equal share for each rank. Fills in the others' shares.
     pub fn all_gather(&self, label: &str, buffer: Buffer) -> Work {
-        self.issue(
-            label,
-            Collective::AllGather,
-            buffer,
-            CheckedBy::Communicator,
-        )
+        self.start(label, Collective::AllGather, buffer)
     }
 
     /// The buffer has one equal share for each rank. Replaces this rank's share by its reduction
     /// across ranks.
     pub fn reduce_scatter(&self, label: &str, buffer: Buffer, op: ReduceOp) -> Work {
-        self.issue(
-            label,
-            Collective::ReduceScatter(op),
-            buffer,
-            CheckedBy::Communicator,
-        )
+        self.start(label, Collective::ReduceScatter(op), buffer)
     }
 
     /// Starts any of the collectives above.
     pub fn start(&self, label: &str, collective: Collective, buffer: Buffer) -> Work {
-        self.issue(label, collective, buffer, Checks::Ours)
+        self.issue(label, collective, buffer, CheckedBy::Communicator)
     }
 
-    /// Starts a collective with no word between the hosts, for a caller that checks many at once.
+    /// Starts a collective without comparing it across ranks, for a caller that checks many at
+    /// once.
     ///
     /// Calls that differ between ranks hang until the time-out, or give garbage. So does a kernel
     /// that another rank aborts, with no error here. Before the results count, each rank calls
@@ -290,7 +271,8 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// Lets issued calls finish, for a bounded time. A thread that NCCL holds is left behind.
+    /// Lets issued calls finish, for a bounded time. A worker that is blocked in NCCL is left
+    /// behind.
     fn drop(&mut self) {
         lock(&self.issued).requests.take();
         self.worker.thread().unpark();

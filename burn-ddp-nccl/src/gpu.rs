@@ -29,7 +29,7 @@ pub(crate) struct GpuShared {
     pub stream: Stream,
     pub launch_queue: LaunchQueue,
     pub trap: Trap,
-    /// Why the trap was sprung, if it was.
+    /// Why the trap was used to make the context fail, if it was.
     pub context_failure: OnceLock<String>,
     /// Last, so that it outlives what was made in it.
     context: Context,
@@ -189,6 +189,7 @@ impl Gpu {
     }
 }
 
+/// Shows that a GPU's context is current on this thread, until it is dropped.
 pub(crate) struct ContextGuard(());
 
 impl Drop for ContextGuard {

@@ -14,7 +14,7 @@ use crate::{Buffer, Library, lock};
 
 /// A non-blocking communicator. Dropping it aborts it.
 ///
-/// After each call that starts something, [`is_ready`](Self::is_settled) must say so before any
+/// After each call that starts something, [`is_ready`](Self::is_settled) must be true before any
 /// other call, and before an event is recorded: until then the kernel is not on the stream.
 pub(crate) struct Handle {
     library: Library,
@@ -105,7 +105,7 @@ impl Handle {
         self.accept(unsafe { (self.library.functions.ncclCommFinalize)(**raw) })
     }
 
-    /// Frees a communicator whose finalization has settled.
+    /// Frees a communicator whose finalization has finished.
     pub fn destroy(&self) {
         if let Ok(mut raw) = self.alive() {
             // SAFETY: the communicator is alive, and is not used again.

@@ -9,9 +9,10 @@ use burn_ddp_gloo::Group;
 
 use crate::{Error, Result};
 
-/// NCCL can trip over a dead peer a moment before the host group names it.
+/// NCCL can fail on a dead peer a moment before the host group knows which rank died.
 const TIME_TO_NAME_A_PEER: Duration = Duration::from_secs(1);
 
+/// Records whether a communicator has failed, and why. Clones share the record.
 #[derive(Clone, Debug)]
 pub(crate) struct Health {
     pub group: Group,
@@ -19,7 +20,8 @@ pub(crate) struct Health {
     pub world_size: usize,
     generation: u64,
     failure: Arc<OnceLock<Error>>,
-    /// Until then a failure spares the group, which can still do without NCCL.
+    /// Set after the self-test. Until then a failure does not abort the group, which can still do
+    /// without NCCL.
     has_started: Arc<AtomicBool>,
 }
 

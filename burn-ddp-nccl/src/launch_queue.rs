@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use crate::health::Health;
 use crate::lock;
 
-/// The tickets of the calls that have yet to launch, each with its communicator's watch.
+/// The tickets of the calls that have yet to launch, each with its communicator's health.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LaunchQueue(Arc<Mutex<BTreeMap<u64, Health>>>);
 
@@ -23,7 +23,8 @@ impl LaunchQueue {
 }
 
 impl Ticket {
-    /// A communicator that has failed holds nobody up, though NCCL may hold its thread for good.
+    /// Tickets of failed communicators are skipped, since their workers may be blocked in NCCL for
+    /// good.
     pub fn is_next(&self) -> bool {
         let waiting = lock(&self.0.0);
         let mut earlier = waiting.range(..self.1);

@@ -5,7 +5,7 @@
 //! been checked against NVIDIA's library and header and run against a test double, but **it has
 //! never run on a real GPU**.
 //!
-//! A [`Communicator`] rides on a [`burn_ddp_gloo::Group`], which carries NCCL's id, compares the
+//! A [`Communicator`] is built on a [`burn_ddp_gloo::Group`], which carries NCCL's id, compares the
 //! ranks' calls before NCCL sees them, and says who failed.
 //!
 //! ```no_run

@@ -15,7 +15,7 @@ const BUSY: u8 = 0;
 const READY: u8 = 1;
 const FAILED: u8 = 2;
 
-/// NCCL connects to its peers only when a collective needs them, so the trial makes some.
+/// NCCL connects to its peers only when a collective needs them, so the test runs some.
 pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
     let health = &communicator.health;
     let enqueue = |collective| -> Result<Work> {
@@ -35,7 +35,7 @@ pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
     };
 
     let group = health.group.labelled("starting NCCL");
-    // The worker keeps the deadline. This one is for when NCCL blocks it.
+    // The worker enforces the time-out. This one is for when NCCL blocks it.
     let (since, limit) = (Instant::now(), health.timeout().saturating_mul(2));
     let failed_rank = loop {
         let round = Instant::now();
@@ -60,7 +60,7 @@ pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
         }
     };
 
-    // This also ends the attempt on the ranks that still wait for the culprit.
+    // This also ends the attempt on the ranks that still wait for the one that failed.
     let own = health.fail(Error::Unavailable("another rank cannot start NCCL".into()));
     let mut reason = own.to_string().into_bytes();
     reason.resize(LONGEST_REASON, 0);

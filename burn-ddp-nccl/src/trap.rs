@@ -51,7 +51,7 @@ impl Trap {
         })
     }
 
-    /// Whether the current context has failed within `limit`.
+    /// Launches the kernel, and says whether the current context has failed within `limit`.
     pub fn trigger(&self, limit: Duration) -> bool {
         let (one, stream, since) = ((1, 1, 1), self.stream.0, Instant::now());
         // SAFETY: the kernel takes no arguments, and touches no memory. If the context has failed
@@ -59,7 +59,7 @@ impl Trap {
         let _ = unsafe { driver::launch_kernel(self.function, one, one, 0, stream.0, &mut []) };
         let end = match stream.mark() {
             Ok(end) => end,
-            // A sound context can be out of memory.
+            // Running out of memory does not show that the context has failed.
             Err(DriverError(error)) => return error != CUresult::CUDA_ERROR_OUT_OF_MEMORY,
         };
         while end.is_reached().is_ok() && since.elapsed() < limit {

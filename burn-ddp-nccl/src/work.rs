@@ -9,9 +9,9 @@ use crate::stream::Event;
 use crate::worker::Commits;
 use crate::{Buffer, Error, Gpu, Result, lock};
 
-/// How often a waiter looks at the host group itself, in case NCCL holds the worker.
+/// How often a waiter looks at the host group itself, in case the worker is blocked in NCCL.
 const WAITER_POLL: Duration = Duration::from_millis(50);
-/// For so long a waiter does not sleep, as the driver's own waits do not.
+/// How long a waiter spins before it sleeps. The driver's own waits spin too.
 const TIME_TO_SPIN: Duration = Duration::from_millis(250);
 
 /// Held by both the worker and the [`Work`], so that neither frees it under the other.
@@ -25,7 +25,7 @@ pub(crate) enum CallStage {
     /// With when it was seen to end.
     Ended(Instant),
     Failed(Error),
-    /// The communicator has failed, and the watch says why.
+    /// The communicator has failed, and its [`Health`] says why.
     Abandoned,
 }
 
@@ -75,7 +75,7 @@ impl CallWaiter {
 
     pub fn until_ended(&self, call: &CallProgress) -> Result<Instant> {
         if let Some(done) = self.until_launched(call)? {
-            // The worker polls at leisure, so it is woken the moment that the kernel ends.
+            // The worker sleeps between polls, so poll here and wake it as soon as the kernel ends.
             let (_current, since) = (self.gpu.enter(), Instant::now());
             while done.is_reached() == Ok(false) && self.health.check().is_ok() {
                 match since.elapsed() {
@@ -92,7 +92,7 @@ impl CallWaiter {
         }
     }
 
-    /// Waits for the worker. It keeps the deadlines; the one here is for when NCCL blocks it, as
+    /// Waits for the worker. It enforces the time-outs; the one here is for when NCCL blocks it, as
     /// `NCCL_COMM_BLOCKING=1` allows.
     fn until(&self, call: &CallProgress, must_wait: fn(&CallStage) -> bool) -> Result<CallStage> {
         let (since, limit) = (Instant::now(), self.health.timeout().saturating_mul(4));
@@ -108,14 +108,15 @@ impl CallWaiter {
                     let error = self.health.timeout_error(&call.description, limit);
                     return Err(self.health.fail(error));
                 }
-                // It may still finish, as when a peer has left after its own last kernel.
+                // A committed call may finish even after a failure, as when a peer has left after
+                // its own last kernel.
                 _ if self.commits.covers(call.number) => {}
                 _ => self.health.check()?,
             }
         }
     }
 
-    /// Why the worker serves no more.
+    /// Why the worker has stopped. If no failure is recorded yet, this records one.
     pub fn cause(&self, during: &str) -> Error {
         let error = self.health.device_error(during, "NCCL's thread has ended");
         self.health.fail(error)

@@ -26,8 +26,9 @@ pub(super) fn end_process(rank: usize, cause: &Error) -> ! {
     std::process::abort()
 }
 
-/// Gives an aborted kernel, which `done` follows, a deadline. It is the collective time-out,
-/// because the kernel may be queued behind much compute. This returns at once.
+/// Makes the context fail unless an aborted kernel reaches `done` within the collective time-out.
+/// The limit is that long because the kernel may be queued behind much compute. This returns at
+/// once.
 pub(super) fn ensure_it_stops(done: Arc<Event>, gpu: &Gpu, health: &Health, cause: &Error) {
     let (rank, limit) = (health.rank, health.timeout().max(2 * TIME_TO_CLOSE));
     let (sender, ended) = mpsc::channel();

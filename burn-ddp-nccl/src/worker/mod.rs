@@ -34,9 +34,9 @@ pub(crate) struct NcclCall {
 /// A call, and what it waits for before it launches.
 pub(crate) struct LaunchRequest {
     pub call: NcclCall,
-    /// The proof to come that every rank has made this call.
+    /// A host barrier that succeeds once every rank has made this same call.
     pub agreement: Option<burn_ddp_gloo::Work<()>>,
-    /// Follows the kernels that write the buffer.
+    /// The event behind the kernels that write the buffer.
     pub written: Option<Event>,
     pub ticket: Ticket,
 }
@@ -48,9 +48,10 @@ struct Worker {
     waiting: VecDeque<LaunchRequest>,
     /// Calls that NCCL has seen. The event is missing while the kernel is not yet on the stream.
     running: VecDeque<(NcclCall, Option<Arc<Event>>)>,
-    /// Calls that have ended here, each with the proof to come that it has on every rank.
+    /// Calls that have ended here, each with a host barrier that confirms it for all ranks.
     ended: VecDeque<(NcclCall, burn_ddp_gloo::Work<()>)>,
-    /// Carries those proofs. Their timing follows the device, so they have an order of their own.
+    /// Runs those barriers. They start when kernels end, so on the main group their order among
+    /// other calls would differ between ranks.
     confirmation_group: Group,
     last_progress: Instant,
 }
@@ -140,7 +141,7 @@ impl Worker {
             if self.running.is_empty() {
                 self.last_progress = Instant::now();
             }
-            // Only now, when the calls are known to be equal, will every rank refuse alike.
+            // Checked after the ranks have compared their calls, so that all refuse alike.
             let len = lock(&call.buffer).as_ref().map_or(0, |buffer| buffer.len);
             if let Some(problem) = argument_problem(call.collective, len, self.health.world_size) {
                 let problem = format!("{}: {problem}", call.progress.description);
@@ -188,7 +189,7 @@ impl Worker {
         };
         let failed = |what: String| self.health.device_error(&call.progress.description, &what);
         let is_reached = done.is_reached().map_err(|it| failed(it.to_string()))?;
-        // Asked after the event: a kernel that gives up also reaches it, and leaves garbage.
+        // Checked after the event: a kernel that fails also reaches it, and leaves garbage.
         self.shared.handle.is_ready().map_err(failed)?;
         if is_reached {
             self.shared
@@ -235,8 +236,8 @@ impl Worker {
         let on_the_host = ended.or(self.waiting.front().map(|request| &request.call));
         let (call, limit) = match (self.running.front(), on_the_host) {
             (Some((call, _)), _) if call.needs_confirmation => (call, self.health.timeout()),
-            // It may be waiting for a slow rank. The host group's time-out names that one, and ends
-            // the job on all alike, so it gets to come first.
+            // It may be waiting for a slow rank. Wait twice as long, so that the host group's
+            // time-out comes first: that one names the slow rank, and fails all ranks alike.
             (Some((call, _)), _) | (None, Some(call)) => {
                 (call, self.health.timeout().saturating_mul(2))
             }
@@ -248,7 +249,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Waits for the host side of a call that has just been made.
+    /// Waits until NCCL no longer answers `ncclInProgress` for the call that has just been made.
     fn wait_until_ready(
         &self,
         started: Result<(), String>,

@@ -1,7 +1,8 @@
 //! How a communicator ends: in good order, by an abort, or with its GPU's context.
 //!
-//! Only an abort makes garbage. No rank aborts a call that it has committed, and no rank counts on
-//! a result before all have committed it or seen it end. So garbage is never counted on.
+//! An aborted kernel leaves garbage in its buffers and in its peers', with no error there. To
+//! *commit* a call is to promise not to abort it. No rank uses a result before all ranks have
+//! committed the call or seen it end, so garbage is never used.
 
 use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
@@ -12,7 +13,8 @@ use crate::health::pause;
 use crate::work::CallStage;
 use crate::{Buffer, Error, lock};
 
-/// How long an orderly end may take before it becomes an abort, and kernels after a failure.
+/// How long an orderly end may take before it becomes an abort, and how long kernels get to finish
+/// after a failure.
 pub(crate) const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
 
 /// The calls that must not be aborted.
@@ -69,7 +71,7 @@ impl Worker {
     pub(super) fn abort_after(&mut self, error: Error, requests: Receiver<LaunchRequest>) {
         self.shared.commits.close();
         self.shared.heartbeat(true);
-        // A kernel that has failed by itself holds nothing back, so it gets no time.
+        // After a device error the kernel has failed already, so waiting for it is no use.
         let grace = match error {
             Error::Device(_) => Duration::ZERO,
             _ => {
@@ -77,8 +79,8 @@ impl Worker {
                 TIME_TO_CLOSE
             }
         };
-        // A rank that aborts is still there, so what all have launched can end. The others may have
-        // committed more of it than this rank has.
+        // A rank that aborts the group is still alive, so kernels that all have launched can end.
+        // Let them: the other ranks may have committed more calls than this one.
         let is_abort = matches!(error, Error::Group(burn_ddp_gloo::Error::Aborted { .. }));
         let let_all_finish = is_abort && self.health.group.min_ranks().is_none();
         self.let_calls_finish(let_all_finish, grace);

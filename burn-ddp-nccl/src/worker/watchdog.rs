@@ -1,4 +1,4 @@
-//! Ends a hung kernel when the worker cannot.
+//! A watchdog thread, which ends a hung kernel when the worker cannot.
 //!
 //! A thread that waits for the device inside the driver, as when it loads a kernel, can block other
 //! threads' calls, the worker's polls among them. This thread makes no such call.
@@ -18,14 +18,15 @@ const POLL: Duration = Duration::from_millis(200);
 /// How long after a failure the worker may stand still before this thread aborts in its place.
 const TIME_TO_REACT: Duration = Duration::from_secs(2);
 
-/// What the worker shares with its monitor.
+/// What the worker shares with its watchdog.
 pub(super) struct WorkerShared {
     pub health: Health,
     pub handle: Handle,
     pub commits: Arc<Commits>,
-    /// When the worker last came round, unless it has nothing to do.
+    /// When the worker last showed that it is not blocked, or `None` while it is idle.
     pub last_heartbeat: Mutex<Option<Instant>>,
-    /// Follows the last kernel that a compute stream may have been made to wait for, until it ends.
+    /// The event behind the last kernel that a compute stream may be waiting for, until it is
+    /// reached.
     pub awaited: Mutex<Option<Arc<Event>>>,
     /// Last, so that its context outlives the rest.
     pub gpu: Gpu,
@@ -45,7 +46,7 @@ impl WorkerShared {
         lock(&self.awaited).take_if(|awaited| Arc::ptr_eq(awaited, done));
     }
 
-    /// Starts a thread that ends soon after the worker has dropped this.
+    /// Starts the watchdog, which ends soon after the worker has dropped this.
     pub fn start_watchdog(self: &Arc<Self>) -> io::Result<()> {
         let shared = Arc::downgrade(self);
         let watchdog = move || {
