@@ -1,4 +1,4 @@
-//! Tells the rank that failed from the ranks that noticed.
+//! Tells the rank that failed first from the ranks that failed because they lost it.
 //!
 //! The order of exits is not enough: a failing rank closes its sockets before it exits, and a peer
 //! can notice and be gone first. But that peer's error names the rank that it lost.
@@ -8,7 +8,7 @@ use std::time::Duration;
 /// Exits this close together may be seen in either order.
 const SAME_MOMENT: Duration = Duration::from_millis(100);
 
-pub(crate) struct Failure {
+pub(crate) struct RankFailure {
     pub rank: usize,
     /// Time since the first of the failures.
     pub delay: Duration,
@@ -16,8 +16,8 @@ pub(crate) struct Failure {
     pub last_words: Vec<String>,
 }
 
-impl Failure {
-    fn names(&self, other: &Failure) -> bool {
+impl RankFailure {
+    fn names(&self, other: &RankFailure) -> bool {
         let mention = format!("rank {}", other.rank);
         let ends_there = |rest: &str| !rest.starts_with(|c: char| c.is_ascii_digit());
         self.rank != other.rank
@@ -29,14 +29,14 @@ impl Failure {
 }
 
 /// The index of the cause among `failures`, which are in order of time and not empty.
-pub(crate) fn find(failures: &[Failure]) -> usize {
-    let is_witness = |failure: &Failure| {
+pub(crate) fn find(failures: &[RankFailure]) -> usize {
+    let blames_another = |failure: &RankFailure| {
         let mut others = failures.iter();
         others.any(|other| failure.names(other) && !other.names(failure))
     };
     let first = &failures[0];
     let killed = failures.iter().position(|failure| {
-        failure.by_signal && failure.delay < SAME_MOMENT && !is_witness(failure)
+        failure.by_signal && failure.delay < SAME_MOMENT && !blames_another(failure)
     });
     let named = failures
         .iter()
@@ -48,8 +48,8 @@ pub(crate) fn find(failures: &[Failure]) -> usize {
 mod tests {
     use super::*;
 
-    fn failure(rank: usize, millis: u64, by_signal: bool, words: &str) -> Failure {
-        Failure {
+    fn failure(rank: usize, millis: u64, by_signal: bool, words: &str) -> RankFailure {
+        RankFailure {
             rank,
             delay: Duration::from_millis(millis),
             by_signal,
@@ -58,15 +58,15 @@ mod tests {
     }
 
     #[test]
-    fn the_rank_that_a_witness_names_is_the_cause() {
-        let witness = failure(0, 0, false, "rank 0 lost rank 1 (box)");
-        assert_eq!(find(&[witness, failure(1, 500, false, "disk full")]), 1);
+    fn the_rank_that_a_peer_names_is_the_cause() {
+        let peer = failure(0, 0, false, "rank 0 lost rank 1 (box)");
+        assert_eq!(find(&[peer, failure(1, 500, false, "disk full")]), 1);
     }
 
     #[test]
     fn rank_12_is_not_rank_1() {
-        let witness = failure(0, 0, false, "lost rank 12");
-        assert_eq!(find(&[witness, failure(1, 500, false, "")]), 0);
+        let peer = failure(0, 0, false, "lost rank 12");
+        assert_eq!(find(&[peer, failure(1, 500, false, "")]), 0);
     }
 
     #[test]
@@ -83,8 +83,8 @@ mod tests {
     }
 
     #[test]
-    fn a_witness_that_aborts_is_not_the_cause() {
-        let witness = failure(1, 1, true, "lost rank 0");
-        assert_eq!(find(&[failure(0, 0, false, "bad file"), witness]), 0);
+    fn a_peer_that_notices_and_aborts_is_not_the_cause() {
+        let peer = failure(1, 1, true, "lost rank 0");
+        assert_eq!(find(&[failure(0, 0, false, "bad file"), peer]), 0);
     }
 }

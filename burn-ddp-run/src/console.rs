@@ -1,6 +1,7 @@
 //! The launcher's own output, which all ranks share.
 //!
-//! While a dashboard covers the terminal, lines wait here. They are printed when it closes.
+//! While a dashboard (the full-screen display of a rank) covers the terminal, lines wait here. They
+//! are printed when it closes.
 
 use std::io::{self, IsTerminal, Seek, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -16,7 +17,7 @@ const HELD_IN_MEMORY: usize = 1 << 20;
 const TICK: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stream {
+pub(crate) enum StdStream {
     Out,
     Err,
 }
@@ -43,8 +44,8 @@ impl SharedConsole {
 
 impl Console {
     /// Prints whole lines, or keeps them for later. A closed output must not stop the job.
-    pub fn print(&mut self, stream: Stream, lines: &[u8]) {
-        if self.is_covered() && (stream == Stream::Out || io::stderr().is_terminal()) {
+    pub fn print(&mut self, stream: StdStream, lines: &[u8]) {
+        if self.shows_dashboard() && (stream == StdStream::Out || io::stderr().is_terminal()) {
             let new = || SpooledTempFile::new(HELD_IN_MEMORY);
             if self.held.get_or_insert_with(new).write_all(lines).is_ok() {
                 return;
@@ -52,14 +53,14 @@ impl Console {
         }
         self.release();
         let _ = match stream {
-            Stream::Out => write_out(lines),
-            Stream::Err => io::stderr().write_all(lines),
+            StdStream::Out => write_out(lines),
+            StdStream::Err => io::stderr().write_all(lines),
         };
     }
 
     /// Prints the lines that were kept, unless the dashboard is still there.
     pub fn release(&mut self) {
-        if !self.is_covered()
+        if !self.shows_dashboard()
             && let Some(mut held) = self.held.take()
         {
             let _ = held
@@ -68,8 +69,10 @@ impl Console {
         }
     }
 
-    fn is_covered(&mut self) -> bool {
-        self.terminal.as_mut().is_some_and(Terminal::is_covered)
+    fn shows_dashboard(&mut self) -> bool {
+        self.terminal
+            .as_mut()
+            .is_some_and(Terminal::shows_dashboard)
     }
 }
 
@@ -81,20 +84,20 @@ pub(crate) fn write_out(bytes: &[u8]) -> io::Result<()> {
 
 /// A thread that prints the launcher's notes and serves the terminal, so that the supervisor never
 /// waits on an output that is full.
-pub(crate) struct Attendant {
+pub(crate) struct ConsoleThread {
     notes: mpsc::Sender<String>,
     thread: JoinHandle<()>,
     console: SharedConsole,
 }
 
-impl Attendant {
+impl ConsoleThread {
     pub fn start(console: SharedConsole) -> io::Result<Self> {
         let (notes, queue) = mpsc::channel::<String>();
         let shared = console.clone();
         let thread = thread::Builder::new().spawn(move || {
             loop {
                 match queue.recv_timeout(TICK) {
-                    Ok(note) => shared.lock().print(Stream::Err, note.as_bytes()),
+                    Ok(note) => shared.lock().print(StdStream::Err, note.as_bytes()),
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {}
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::plan::{Plan, RUN_ID};
+use crate::plan::{JobPlan, RUN_ID};
 use crate::rank::Program;
 use crate::supervisor;
 
@@ -23,7 +23,7 @@ pub struct Launch {
     pub(crate) min_ranks: Option<usize>,
     pub(crate) max_restarts: usize,
     pub(crate) grace_period: Duration,
-    pub(crate) env: Variables,
+    pub(crate) env: RankEnv,
 }
 
 impl Default for Launch {
@@ -44,7 +44,7 @@ impl Launch {
             min_ranks: None,
             max_restarts: 0,
             grace_period: Duration::from_secs(30),
-            env: Variables::default(),
+            env: RankEnv::default(),
         }
     }
 
@@ -107,7 +107,7 @@ impl Launch {
         program: impl AsRef<OsStr>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Result<(), Error> {
-        let plan = Plan::new(self, &|name| std::env::var(name).ok())?;
+        let plan = JobPlan::new(self, &|name| std::env::var(name).ok())?;
         let program = Program {
             path: program.as_ref().into(),
             args: args.into_iter().map(|arg| arg.as_ref().into()).collect(),
@@ -134,21 +134,21 @@ impl Launch {
 /// Environment variables. The job's secret is neither shown nor saved.
 #[derive(Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Variables(pub BTreeMap<String, String>);
+pub(crate) struct RankEnv(pub BTreeMap<String, String>);
 
-impl Variables {
+impl RankEnv {
     fn without_secret(&self) -> impl Iterator<Item = (&String, &String)> {
         self.0.iter().filter(|(key, _)| *key != crate::plan::SECRET)
     }
 }
 
-impl fmt::Debug for Variables {
+impl fmt::Debug for RankEnv {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.without_secret()).finish()
     }
 }
 
-impl Serialize for Variables {
+impl Serialize for RankEnv {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let shown: BTreeMap<_, _> = self.without_secret().collect();
         shown.serialize(serializer)

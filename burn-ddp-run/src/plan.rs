@@ -19,7 +19,7 @@ const DEFAULT_PORT: u16 = 29500;
 const FREE_PORTS: Range<u16> = 15000..29000;
 
 /// Checked settings, with every default filled in.
-pub(crate) struct Plan {
+pub(crate) struct JobPlan {
     /// The ranks that run on this machine.
     pub ranks: Range<usize>,
     pub world_size: usize,
@@ -30,7 +30,7 @@ pub(crate) struct Plan {
     shared: BTreeMap<String, String>,
 }
 
-impl Plan {
+impl JobPlan {
     pub fn new(launch: &Launch, inherited: &dyn Fn(&str) -> Option<String>) -> Result<Self, Error> {
         let lookup = |name: &str| {
             let value = launch

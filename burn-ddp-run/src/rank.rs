@@ -9,10 +9,10 @@ use std::thread;
 use std::time::Instant;
 
 use crate::Error;
-use crate::console::{SharedConsole, Stream};
-use crate::plan::Plan;
-use crate::platform::{ProcessTree, Seat};
-use crate::relay::{Relay, Source};
+use crate::console::{SharedConsole, StdStream};
+use crate::plan::JobPlan;
+use crate::platform::{ProcessTree, TerminalConnector};
+use crate::relay::{OutputSource, Relay};
 
 pub(crate) struct Program {
     pub path: PathBuf,
@@ -25,12 +25,12 @@ pub(crate) struct Exit {
     pub status: io::Result<ExitStatus>,
 }
 
-pub(crate) struct Output {
+pub(crate) struct RankOutput {
     pub out: Option<Relay>,
     pub err: Option<Relay>,
 }
 
-impl Output {
+impl RankOutput {
     pub fn relays(&self) -> impl Iterator<Item = &Relay> {
         self.out.iter().chain(&self.err)
     }
@@ -42,21 +42,21 @@ impl Output {
 
 /// What it takes to start a rank.
 pub(crate) struct Starter<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a JobPlan,
     pub program: &'a Program,
     pub console: SharedConsole,
-    /// The ranks' way to the terminal.
-    pub seat: Option<Seat>,
+    /// Present if a rank here may show a dashboard.
+    pub connector: Option<TerminalConnector>,
     pub exits: Sender<Exit>,
 }
 
-/// In a job that recovers, any rank may become the first.
-pub(crate) fn may_show_dashboard(plan: &Plan, rank: usize) -> bool {
-    rank == 0 || Seat::IS_FOR_ANY_RANK && plan.min_ranks.is_some()
+/// In a job that recovers, any rank may become rank 0.
+pub(crate) fn may_show_dashboard(plan: &JobPlan, rank: usize) -> bool {
+    rank == 0 || TerminalConnector::SUPPORTS_ALL_RANKS && plan.min_ranks.is_some()
 }
 
 impl Starter<'_> {
-    pub fn start(&self, rank: usize) -> Result<(ProcessTree, Output), Error> {
+    pub fn start(&self, rank: usize) -> Result<(ProcessTree, RankOutput), Error> {
         self.try_start(rank).map_err(|cause| Error::Spawn {
             rank,
             program: self.program.path.clone(),
@@ -64,7 +64,7 @@ impl Starter<'_> {
         })
     }
 
-    fn try_start(&self, rank: usize) -> io::Result<(ProcessTree, Output)> {
+    fn try_start(&self, rank: usize) -> io::Result<(ProcessTree, RankOutput)> {
         let mut command = Command::new(&self.program.path);
         command
             .args(&self.program.args)
@@ -78,12 +78,12 @@ impl Starter<'_> {
             })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let seat = self
-            .seat
+        let connector = self
+            .connector
             .as_ref()
             .filter(|_| may_show_dashboard(self.plan, rank));
-        let screen = match seat {
-            Some(seat) => seat.attach(rank, &mut command)?,
+        let screen = match connector {
+            Some(connector) => connector.attach(rank, &mut command)?,
             None => None,
         };
         let (tree, mut child) = ProcessTree::spawn(command, &self.plan.run_id(rank))?;
@@ -92,12 +92,12 @@ impl Starter<'_> {
             Relay::start(rank, source, input, self.console.clone())
         };
         let out = match (screen, child.stdout.take()) {
-            (Some(screen), _) => Some(relay(Source::Terminal, Box::new(screen))?),
-            (None, Some(pipe)) => Some(relay(Source::Pipe(Stream::Out), Box::new(pipe))?),
+            (Some(screen), _) => Some(relay(OutputSource::Terminal, Box::new(screen))?),
+            (None, Some(pipe)) => Some(relay(OutputSource::Pipe(StdStream::Out), Box::new(pipe))?),
             (None, None) => None,
         };
         let err = child.stderr.take();
-        let err = err.map(|pipe| relay(Source::Pipe(Stream::Err), Box::new(pipe)));
+        let err = err.map(|pipe| relay(OutputSource::Pipe(StdStream::Err), Box::new(pipe)));
         let err = err.transpose()?;
 
         tracing::debug!(rank, pid = child.id(), "started");
@@ -107,6 +107,6 @@ impl Starter<'_> {
             let at = Instant::now();
             let _ = exits.send(Exit { rank, at, status });
         })?;
-        Ok((tree, Output { out, err }))
+        Ok((tree, RankOutput { out, err }))
     }
 }

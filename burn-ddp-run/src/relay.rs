@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::console::{SharedConsole, Stream};
+use crate::console::{SharedConsole, StdStream};
 
 /// A longer line is cut, so that a rank cannot fill the launcher's memory.
 const LONGEST_LINE: usize = 4 << 20;
@@ -20,19 +20,19 @@ pub(crate) const RESTORE_SCREEN: &[u8] =
     b"\x1b[?1006l\x1b[?1015l\x1b[?1003l\x1b[?1002l\x1b[?1000l\x1b[?1049l\x1b[?25h";
 
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
-    Pipe(Stream),
+pub(crate) enum OutputSource {
+    Pipe(StdStream),
     /// Lines, and between them perhaps a dashboard on the alternate screen.
     Terminal,
 }
 
 pub(crate) struct Relay {
     thread: JoinHandle<()>,
-    progress: Arc<Progress>,
+    state: Arc<RelayState>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct RelayState {
     is_reading: AtomicBool,
     last_lines: Mutex<VecDeque<String>>,
 }
@@ -40,14 +40,14 @@ struct Progress {
 impl Relay {
     pub fn start(
         rank: usize,
-        source: Source,
+        source: OutputSource,
         mut input: impl Read + Send + 'static,
         console: SharedConsole,
     ) -> io::Result<Self> {
-        let progress = Arc::new(Progress::default());
-        let shared = progress.clone();
+        let state = Arc::new(RelayState::default());
+        let shared = state.clone();
         let thread = thread::Builder::new().spawn(move || {
-            let mut splitter = Splitter::new(matches!(source, Source::Terminal));
+            let mut splitter = Splitter::new(matches!(source, OutputSource::Terminal));
             let mut emit = |piece: Piece<'_>| show(piece, rank, source, &console, &shared);
             let mut buffer = [0; 16 << 10];
             loop {
@@ -57,12 +57,12 @@ impl Relay {
                 match result {
                     Ok(count @ 1..) => splitter.feed(&buffer[..count], &mut emit),
                     Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    // A terminal ends with an error, a pipe with nothing.
+                    // At its end, a pseudo-terminal gives an error and a pipe an empty read.
                     _ => return splitter.finish(&mut emit),
                 }
             }
         })?;
-        Ok(Self { thread, progress })
+        Ok(Self { thread, state })
     }
 
     /// Waits until the output of a rank that has ended is printed. A process out of our reach may
@@ -70,19 +70,19 @@ impl Relay {
     pub fn drain(&self) {
         let mut idle_polls = 0;
         while !self.thread.is_finished() && idle_polls < 500 {
-            idle_polls += usize::from(self.progress.is_reading.load(Ordering::Relaxed));
+            idle_polls += usize::from(self.state.is_reading.load(Ordering::Relaxed));
             thread::sleep(Duration::from_millis(2));
         }
     }
 
     pub fn last_lines(&self) -> Vec<String> {
-        let lines = self.progress.last_lines.lock();
+        let lines = self.state.last_lines.lock();
         let lines = lines.unwrap_or_else(PoisonError::into_inner);
         lines.iter().cloned().collect()
     }
 }
 
-impl Progress {
+impl RelayState {
     fn remember(&self, line: &[u8]) {
         let line = String::from_utf8_lossy(&line[..line.len().min(LONGEST_QUOTE)]);
         if line.trim().is_empty() {
@@ -100,19 +100,19 @@ impl Progress {
 fn show(
     piece: Piece<'_>,
     rank: usize,
-    source: Source,
+    source: OutputSource,
     console: &SharedConsole,
-    progress: &Progress,
+    state: &RelayState,
 ) {
     let mut console = console.lock();
     match (piece, &mut console.terminal) {
         (Piece::Line(line), _) => {
             let stream = match source {
-                Source::Pipe(stream) => stream,
-                Source::Terminal => Stream::Out,
+                OutputSource::Pipe(stream) => stream,
+                OutputSource::Terminal => StdStream::Out,
             };
-            if stream == Stream::Err {
-                progress.remember(line);
+            if stream == StdStream::Err {
+                state.remember(line);
             }
             // A Windows console refuses bytes that are not UTF-8.
             let text = cfg!(windows).then(|| String::from_utf8_lossy(line));
@@ -120,10 +120,10 @@ fn show(
             let prefix = format!("[{rank}] ");
             console.print(stream, &[prefix.as_bytes(), line, b"\n"].concat());
         }
-        (Piece::Enter, Some(terminal)) => terminal.cover(rank),
+        (Piece::Enter, Some(terminal)) => terminal.open_dashboard(rank),
         // The dashboard of a rank that died or froze must not close or spoil its successor's.
         (_, Some(terminal)) if !terminal.belongs_to(rank) => {}
-        (Piece::Leave, Some(terminal)) => terminal.uncover(),
+        (Piece::Leave, Some(terminal)) => terminal.close_dashboard(),
         (Piece::Raw(bytes), _) => drop(crate::console::write_out(bytes)),
         (_, None) => {}
     }
@@ -138,16 +138,16 @@ enum Piece<'a> {
 
 /// Cuts a stream into lines and dashboard output, wherever the reads happen to end.
 struct Splitter {
-    may_cover: bool,
-    is_covering: bool,
+    may_show_dashboard: bool,
+    is_in_dashboard: bool,
     pending: Vec<u8>,
 }
 
 impl Splitter {
-    fn new(may_cover: bool) -> Self {
+    fn new(may_show_dashboard: bool) -> Self {
         Self {
-            may_cover,
-            is_covering: false,
+            may_show_dashboard,
+            is_in_dashboard: false,
             pending: Vec::new(),
         }
     }
@@ -155,24 +155,24 @@ impl Splitter {
     fn feed(&mut self, bytes: &[u8], emit: &mut impl FnMut(Piece<'_>)) {
         for &byte in bytes {
             self.pending.push(byte);
-            if self.is_covering {
+            if self.is_in_dashboard {
                 if let Some(before) = self.pending.strip_suffix(LEAVE_SCREEN) {
                     emit(Piece::Raw(before));
                     emit(Piece::Leave);
-                    self.is_covering = false;
+                    self.is_in_dashboard = false;
                     self.pending.clear();
                 }
-            } else if self.may_cover && self.pending.ends_with(ENTER_SCREEN) {
+            } else if self.may_show_dashboard && self.pending.ends_with(ENTER_SCREEN) {
                 self.pending
                     .truncate(self.pending.len() - ENTER_SCREEN.len());
                 self.end_line(emit);
                 emit(Piece::Enter);
-                self.is_covering = true;
+                self.is_in_dashboard = true;
             } else if byte == b'\n' || self.pending.len() >= LONGEST_LINE {
                 self.end_line(emit);
             }
         }
-        if self.is_covering {
+        if self.is_in_dashboard {
             let may_be_leaving = (1..LEAVE_SCREEN.len())
                 .rfind(|&length| self.pending.ends_with(&LEAVE_SCREEN[..length]));
             let ready = self.pending.len() - may_be_leaving.unwrap_or(0);
@@ -181,7 +181,7 @@ impl Splitter {
     }
 
     fn finish(mut self, emit: &mut impl FnMut(Piece<'_>)) {
-        if self.is_covering {
+        if self.is_in_dashboard {
             emit(Piece::Leave);
         } else {
             self.end_line(emit);
@@ -201,7 +201,7 @@ impl Splitter {
 mod tests {
     use super::*;
 
-    fn split(input: &[u8], read_size: usize, may_cover: bool) -> String {
+    fn split(input: &[u8], read_size: usize, may_show_dashboard: bool) -> String {
         let mut seen = String::new();
         let mut emit = |piece: Piece<'_>| match piece {
             Piece::Line(line) => seen += &format!("({})", String::from_utf8_lossy(line)),
@@ -209,7 +209,7 @@ mod tests {
             Piece::Enter => seen += "<",
             Piece::Leave => seen += ">",
         };
-        let mut splitter = Splitter::new(may_cover);
+        let mut splitter = Splitter::new(may_show_dashboard);
         for read in input.chunks(read_size) {
             splitter.feed(read, &mut emit);
         }

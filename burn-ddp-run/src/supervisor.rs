@@ -6,11 +6,11 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use crate::Error;
-use crate::cause::{self, Failure};
-use crate::console::{Attendant, SharedConsole};
-use crate::plan::Plan;
+use crate::cause::{self, RankFailure};
+use crate::console::{ConsoleThread, SharedConsole};
+use crate::plan::JobPlan;
 use crate::platform::{self, ProcessTree, Signals, Terminal};
-use crate::rank::{Exit, Output, Program, Starter, may_show_dashboard};
+use crate::rank::{Exit, Program, RankOutput, Starter, may_show_dashboard};
 use crate::relay::Relay;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -23,23 +23,24 @@ const SAME_SIGNAL: Duration = Duration::from_millis(200);
 /// A rank restarted this shortly before the job finished may have found nobody to join.
 const TIME_TO_REJOIN: Duration = Duration::from_secs(60);
 
-pub(crate) fn run(plan: &Plan, program: &Program) -> Result<(), Error> {
+pub(crate) fn run(plan: &JobPlan, program: &Program) -> Result<(), Error> {
     let signals = Signals::watch().map_err(Error::system("handle Ctrl-C"))?;
     let needs_terminal = may_show_dashboard(plan, plan.ranks.start);
-    let (terminal, seat) = needs_terminal.then(Terminal::open).flatten().unzip();
+    let (terminal, connector) = needs_terminal.then(Terminal::open).flatten().unzip();
     let console = SharedConsole::new(terminal);
-    let attendant = Attendant::start(console.clone()).map_err(Error::system("start a thread"))?;
+    let console_thread =
+        ConsoleThread::start(console.clone()).map_err(Error::system("start a thread"))?;
     let (exits, queue) = mpsc::channel();
-    let mut job = Job {
+    let mut supervisor = Supervisor {
         plan,
         starter: Starter {
             plan,
             program,
             console,
-            seat,
+            connector,
             exits,
         },
-        attendant: &attendant,
+        console_thread: &console_thread,
         running: BTreeMap::new(),
         ended: Vec::new(),
         phase: Phase::Training,
@@ -48,9 +49,9 @@ pub(crate) fn run(plan: &Plan, program: &Program) -> Result<(), Error> {
         first_success: None,
         has_named_stragglers: false,
     };
-    let supervised = job.supervise(signals, &queue);
-    let outcome = job.finish();
-    attendant.finish();
+    let supervised = supervisor.supervise(signals, &queue);
+    let outcome = supervisor.finish();
+    console_thread.finish();
     supervised.and(outcome)
 }
 
@@ -63,7 +64,7 @@ enum Phase {
 
 struct Running {
     tree: ProcessTree,
-    output: Output,
+    output: RankOutput,
     restarted_at: Option<Instant>,
 }
 
@@ -72,13 +73,13 @@ struct Ended {
     at: Instant,
     /// Absent when the rank succeeded, or the launcher ended it.
     failure: Option<ExitStatus>,
-    output: Output,
+    output: RankOutput,
 }
 
-struct Job<'a> {
-    plan: &'a Plan,
+struct Supervisor<'a> {
+    plan: &'a JobPlan,
     starter: Starter<'a>,
-    attendant: &'a Attendant,
+    console_thread: &'a ConsoleThread,
     running: BTreeMap<usize, Running>,
     ended: Vec<Ended>,
     phase: Phase,
@@ -89,7 +90,7 @@ struct Job<'a> {
     has_named_stragglers: bool,
 }
 
-impl Job<'_> {
+impl Supervisor<'_> {
     fn supervise(&mut self, mut signals: Signals, exits: &Receiver<Exit>) -> Result<(), Error> {
         for rank in self.plan.ranks.clone() {
             self.start(rank, None)?;
@@ -100,7 +101,7 @@ impl Job<'_> {
             if let Some(signal) = signals.take_stop() {
                 self.on_signal(signal);
             }
-            signals.serve_suspend(self.running.values().map(|rank| &rank.tree));
+            signals.handle_suspend(self.running.values().map(|rank| &rank.tree));
             match exit {
                 Ok(exit) => self.on_exit(exit)?,
                 Err(_) => self.on_tick(),
@@ -126,7 +127,7 @@ impl Job<'_> {
                 let since = Instant::now();
                 self.phase = Phase::Interrupted { since, signal };
                 self.trees().for_each(|tree| tree.forward(signal));
-                self.attendant.note(&format!(
+                self.console_thread.note(&format!(
                     "stopping the ranks, which have {} s; press Ctrl-C again to kill them",
                     self.plan.grace_period.as_secs_f64()
                 ));
@@ -141,7 +142,7 @@ impl Job<'_> {
         let Some(Running { tree, output, .. }) = self.running.remove(&rank) else {
             return Ok(());
         };
-        let failed = !status.success() && !tree.explains(status);
+        let failed = !status.success() && !tree.caused(status);
         drop(tree);
         self.ended.push(Ended {
             rank,
@@ -160,7 +161,7 @@ impl Job<'_> {
     fn on_failure(&mut self, rank: usize, at: Instant, status: ExitStatus) -> Result<(), Error> {
         let note = |what: &str| {
             let text = format!("rank {rank} ended ({status}); {what}");
-            self.attendant.note(&text);
+            self.console_thread.note(&text);
         };
         // Once a rank has finished there is no group left to join.
         let is_over = self.plan.min_ranks.is_some() && self.first_success.is_some();
@@ -228,8 +229,8 @@ impl Job<'_> {
         }
     }
 
-    /// A job that recovers can finish without a rank that froze. Unless that rank is plainly
-    /// stopped, it looks like one that has more work to do, so it is only named.
+    /// A job that recovers can finish without a rank that froze. That rank is killed if a signal
+    /// has stopped it. Otherwise it may just have more work to do, so it is only reported.
     fn stop_stragglers(&mut self) {
         let finish = self.first_success.filter(|_| self.plan.min_ranks.is_some());
         if finish.is_none_or(|at| at.elapsed() <= self.plan.grace_period) {
@@ -239,7 +240,7 @@ impl Job<'_> {
             .filter(|tree| tree.is_stopped())
             .for_each(ProcessTree::kill);
         if !std::mem::replace(&mut self.has_named_stragglers, true) {
-            self.attendant.note(&format!(
+            self.console_thread.note(&format!(
                 "others have finished, and ranks {:?} have not; press Ctrl-C if they are stuck",
                 self.running.keys()
             ));
@@ -251,9 +252,10 @@ impl Job<'_> {
     }
 
     fn finish(self) -> Result<(), Error> {
-        let cut_short: Vec<Output> = self.running.into_values().map(|rank| rank.output).collect();
+        let cut_short: Vec<RankOutput> =
+            self.running.into_values().map(|rank| rank.output).collect();
         let outputs = self.ended.iter().map(|rank| &rank.output).chain(&cut_short);
-        outputs.flat_map(Output::relays).for_each(Relay::drain);
+        outputs.flat_map(RankOutput::relays).for_each(Relay::drain);
         match self.phase {
             Phase::Training => Ok(()),
             Phase::Interrupted { signal, .. } => Err(Error::Interrupted { signal }),
@@ -262,7 +264,8 @@ impl Job<'_> {
     }
 }
 
-/// The cause of the failure at `fatal`. Failures that the job outlived long before are not it.
+/// The rank to blame for the failure at `fatal`, which stopped the job. Failures that the job
+/// survived long before do not count.
 fn first_failure(ended: &[Ended], fatal: Instant) -> Error {
     let mut recent: Vec<(&Ended, ExitStatus)> = ended
         .iter()
@@ -274,9 +277,9 @@ fn first_failure(ended: &[Ended], fatal: Instant) -> Error {
         let cause = std::io::ErrorKind::TimedOut.into();
         return Error::system("keep the minimum of ranks: a restarted one came too late")(cause);
     };
-    let mut failures: Vec<Failure> = recent
+    let mut failures: Vec<RankFailure> = recent
         .iter()
-        .map(|(ended, status)| Failure {
+        .map(|(ended, status)| RankFailure {
             rank: ended.rank,
             delay: ended.at - first.at,
             by_signal: platform::fatal_signal(*status).is_some(),

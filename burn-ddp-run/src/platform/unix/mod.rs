@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 pub(crate) use signals::Signals;
-pub(crate) use terminal::{Seat, Terminal};
+pub(crate) use terminal::{Terminal, TerminalConnector};
 pub(crate) use tree::ProcessTree;
 
 pub(crate) fn fatal_signal(status: ExitStatus) -> Option<i32> {

@@ -9,12 +9,12 @@ use super::{ProcessTree, check};
 static STOPS: AtomicUsize = AtomicUsize::new(0);
 static LAST_STOP: AtomicI32 = AtomicI32::new(0);
 static SUSPENDS: AtomicUsize = AtomicUsize::new(0);
-static HANDLERS: Mutex<Handlers> = Mutex::new(Handlers {
+static HANDLERS: Mutex<InstalledHandlers> = Mutex::new(InstalledHandlers {
     users: 0,
     replaced: Vec::new(),
 });
 
-struct Handlers {
+struct InstalledHandlers {
     users: usize,
     replaced: Vec<(libc::c_int, libc::sigaction)>,
 }
@@ -72,7 +72,7 @@ impl Signals {
     }
 
     /// After Ctrl-Z, suspends the ranks and this process, and returns when they go on.
-    pub fn serve_suspend<'a>(&mut self, trees: impl Iterator<Item = &'a ProcessTree> + Clone) {
+    pub fn handle_suspend<'a>(&mut self, trees: impl Iterator<Item = &'a ProcessTree> + Clone) {
         if std::mem::replace(&mut self.suspends, SUSPENDS.load(SeqCst)) != self.suspends {
             trees.clone().for_each(|tree| tree.send(libc::SIGSTOP));
             // SAFETY: no memory is involved.

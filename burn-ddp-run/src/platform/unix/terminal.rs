@@ -1,7 +1,7 @@
 //! Gives a rank a pseudo-terminal that stands for the launcher's real one.
 //!
-//! The launcher so sees when a dashboard opens and closes, keeps Ctrl-C for itself, and can put the
-//! screen back when its rank dies.
+//! That way the launcher sees when a dashboard opens and closes, keeps Ctrl-C for itself, and can
+//! put the screen back when its rank dies.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -26,44 +26,44 @@ pub(crate) struct Terminal {
     masters: Masters,
     /// The rank that gets the keys: the last to have opened a dashboard.
     owner: usize,
-    is_covered: bool,
+    shows_dashboard: bool,
     /// The keyboard's settings from before the dashboard opened.
     saved: Option<libc::termios>,
 }
 
 /// Connects ranks to the [`Terminal`].
-pub(crate) struct Seat(Masters);
+pub(crate) struct TerminalConnector(Masters);
 
 impl Terminal {
-    pub fn open() -> Option<(Self, Seat)> {
+    pub fn open() -> Option<(Self, TerminalConnector)> {
         is_foreground(STDOUT_FILENO).then(|| {
             let masters = Masters::default();
             let terminal = Self {
                 masters: masters.clone(),
                 owner: 0,
-                is_covered: false,
+                shows_dashboard: false,
                 saved: None,
             };
-            (terminal, Seat(masters))
+            (terminal, TerminalConnector(masters))
         })
     }
 
-    pub fn is_covered(&mut self) -> bool {
-        self.is_covered
+    pub fn shows_dashboard(&mut self) -> bool {
+        self.shows_dashboard
     }
 
     pub fn belongs_to(&self, rank: usize) -> bool {
         self.owner == rank
     }
 
-    pub fn cover(&mut self, rank: usize) {
-        (self.owner, self.is_covered) = (rank, true);
+    pub fn open_dashboard(&mut self, rank: usize) {
+        (self.owner, self.shows_dashboard) = (rank, true);
         self.pass_keys_at_once();
         let _ = write_out(ENTER_SCREEN);
     }
 
-    pub fn uncover(&mut self) {
-        if std::mem::take(&mut self.is_covered) {
+    pub fn close_dashboard(&mut self) {
+        if std::mem::take(&mut self.shows_dashboard) {
             let _ = write_out(RESTORE_SCREEN);
         }
         if let Some(saved) = self.saved.take().filter(|_| is_foreground(STDIN_FILENO)) {
@@ -73,7 +73,7 @@ impl Terminal {
 
     /// Passes on the window's size, and what was typed.
     pub fn serve(&mut self) {
-        if self.is_covered {
+        if self.shows_dashboard {
             // Again and again, because the shell resets the keyboard after Ctrl-Z.
             self.pass_keys_at_once();
         }
@@ -110,13 +110,13 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        self.uncover();
+        self.close_dashboard();
     }
 }
 
-impl Seat {
-    /// Whether ranks other than 0 can have one, with their lines still told apart.
-    pub const IS_FOR_ANY_RANK: bool = true;
+impl TerminalConnector {
+    /// Whether ranks other than 0 can use the terminal and still have their lines prefixed.
+    pub const SUPPORTS_ALL_RANKS: bool = true;
 
     /// Puts `command` on a new pseudo-terminal, and returns what it will write there.
     pub fn attach(&self, rank: usize, command: &mut Command) -> io::Result<Option<File>> {

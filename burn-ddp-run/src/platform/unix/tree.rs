@@ -40,7 +40,7 @@ impl Guardian {
     fn start(run_id: &str) -> io::Result<Self> {
         Command::new("/bin/sh")
             .args(["-c", GUARDIAN, "guardian", &format!("{RUN_ID}={run_id}")])
-            // An outer launcher's guardian must not take this one before it has done its work.
+            // An outer launcher's guardian must not kill this one before it has done its work.
             .env_remove(RUN_ID)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -127,7 +127,7 @@ impl ProcessTree {
     }
 
     /// Whether `status` is the launcher's own doing.
-    pub fn explains(&self, status: ExitStatus) -> bool {
+    pub fn caused(&self, status: ExitStatus) -> bool {
         self.was_signalled && matches!(status.signal(), Some(libc::SIGTERM | libc::SIGKILL))
     }
 

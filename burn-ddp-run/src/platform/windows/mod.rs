@@ -6,7 +6,7 @@ use std::io;
 use std::process::ExitStatus;
 
 pub(crate) use signals::Signals;
-pub(crate) use terminal::{Seat, Terminal};
+pub(crate) use terminal::{Terminal, TerminalConnector};
 pub(crate) use tree::ProcessTree;
 
 pub(crate) fn fatal_signal(_: ExitStatus) -> Option<i32> {

@@ -35,7 +35,7 @@ impl Signals {
     }
 
     /// Windows has no Ctrl-Z.
-    pub fn serve_suspend<'a>(&mut self, _: impl Iterator<Item = &'a ProcessTree>) {}
+    pub fn handle_suspend<'a>(&mut self, _: impl Iterator<Item = &'a ProcessTree>) {}
 }
 
 impl Drop for Signals {

@@ -15,20 +15,20 @@ use windows_sys::Win32::System::Console::{
 use crate::console::write_out;
 use crate::relay::RESTORE_SCREEN;
 
-/// A dashboard gives the keyboard back a moment before the screen.
+/// A closing dashboard restores line editing a moment before it restores the screen.
 const TIME_TO_CLOSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Terminal {
     keyboard: File,
     saved_mode: u32,
-    last_covered: Option<Instant>,
+    dashboard_seen_at: Option<Instant>,
 }
 
 /// Connects rank 0 to the [`Terminal`].
-pub(crate) struct Seat;
+pub(crate) struct TerminalConnector;
 
 impl Terminal {
-    pub fn open() -> Option<(Self, Seat)> {
+    pub fn open() -> Option<(Self, TerminalConnector)> {
         if !io::stdout().is_terminal() {
             return None;
         }
@@ -36,16 +36,16 @@ impl Terminal {
         let terminal = Self {
             saved_mode: mode(&keyboard)?,
             keyboard,
-            last_covered: None,
+            dashboard_seen_at: None,
         };
-        Some((terminal, Seat))
+        Some((terminal, TerminalConnector))
     }
 
-    pub fn is_covered(&mut self) -> bool {
+    pub fn shows_dashboard(&mut self) -> bool {
         if self.dashboard_mode().is_some() {
-            self.cover(0);
+            self.open_dashboard(0);
         }
-        self.last_covered
+        self.dashboard_seen_at
             .is_some_and(|at| at.elapsed() < TIME_TO_CLOSE)
     }
 
@@ -53,12 +53,12 @@ impl Terminal {
         rank == 0
     }
 
-    pub fn cover(&mut self, _rank: usize) {
-        self.last_covered = Some(Instant::now());
+    pub fn open_dashboard(&mut self, _rank: usize) {
+        self.dashboard_seen_at = Some(Instant::now());
     }
 
     /// Closes the dashboard of a rank that died.
-    pub fn uncover(&mut self) {
+    pub fn close_dashboard(&mut self) {
         if self.dashboard_mode().is_some() {
             self.set_mode(self.saved_mode);
             let _ = write_out(RESTORE_SCREEN);
@@ -86,13 +86,13 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        self.uncover();
+        self.close_dashboard();
     }
 }
 
-impl Seat {
-    /// Whether ranks other than 0 can have one, with their lines still told apart.
-    pub const IS_FOR_ANY_RANK: bool = false;
+impl TerminalConnector {
+    /// Whether ranks other than 0 can use the terminal and still have their lines prefixed.
+    pub const SUPPORTS_ALL_RANKS: bool = false;
 
     /// Puts `command` on the console. Its output does not pass through the launcher.
     pub fn attach(&self, _rank: usize, command: &mut Command) -> io::Result<Option<File>> {

@@ -67,7 +67,7 @@ impl ProcessTree {
     }
 
     /// Whether `status` is the launcher's own doing.
-    pub fn explains(&self, status: ExitStatus) -> bool {
+    pub fn caused(&self, status: ExitStatus) -> bool {
         self.was_killed && status.code() == Some(KILLED.into())
     }
 }
