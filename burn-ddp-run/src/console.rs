@@ -5,10 +5,11 @@
 
 use std::io::{self, IsTerminal, Seek, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use burn_ddp_gloo::internal::lock;
 use tempfile::SpooledTempFile;
 
 use crate::platform::Terminal;
@@ -38,7 +39,7 @@ impl SharedConsole {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Console> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

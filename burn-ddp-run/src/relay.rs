@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use burn_ddp_gloo::internal::lock;
 
 use crate::console::{SharedConsole, StdStream};
 
@@ -76,8 +78,7 @@ impl Relay {
     }
 
     pub fn last_lines(&self) -> Vec<String> {
-        let lines = self.state.last_lines.lock();
-        let lines = lines.unwrap_or_else(PoisonError::into_inner);
+        let lines = lock(&self.state.last_lines);
         lines.iter().cloned().collect()
     }
 }
@@ -88,8 +89,7 @@ impl RelayState {
         if line.trim().is_empty() {
             return;
         }
-        let lines = self.last_lines.lock();
-        let mut lines = lines.unwrap_or_else(PoisonError::into_inner);
+        let mut lines = lock(&self.last_lines);
         if lines.len() == LAST_LINES {
             lines.pop_front();
         }

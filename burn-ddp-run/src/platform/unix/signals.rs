@@ -1,8 +1,10 @@
 //! Counts signals while at least one job runs in this process.
 
 use std::io;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Mutex, PoisonError};
+
+use burn_ddp_gloo::internal::lock;
 
 use super::{ProcessTree, check};
 
@@ -47,7 +49,7 @@ pub(crate) struct Signals {
 impl Signals {
     pub fn watch() -> io::Result<Self> {
         let (stops, suspends) = (STOPS.load(SeqCst), SUSPENDS.load(SeqCst));
-        let mut handlers = HANDLERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut handlers = lock(&HANDLERS);
         if handlers.users == 0 {
             for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGTSTP] {
                 let old = replace(signal, None)?;
@@ -84,7 +86,7 @@ impl Signals {
 
 impl Drop for Signals {
     fn drop(&mut self) {
-        let mut handlers = HANDLERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut handlers = lock(&HANDLERS);
         handlers.users -= 1;
         if handlers.users == 0 {
             for (signal, old) in handlers.replaced.drain(..) {

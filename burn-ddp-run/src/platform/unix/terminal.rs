@@ -10,8 +10,9 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use burn_ddp_gloo::internal::lock;
 use libc::{STDIN_FILENO, STDOUT_FILENO};
 
 use super::check;
@@ -77,7 +78,7 @@ impl Terminal {
             // Again and again, because the shell resets the keyboard after Ctrl-Z.
             self.pass_keys_at_once();
         }
-        let masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        let masters = lock(&self.masters);
         masters.values().for_each(copy_size);
         let Some(mut master) = masters.get(&self.owner) else {
             return;
@@ -141,7 +142,7 @@ impl TerminalConnector {
                 check(libc::ioctl(STDOUT_FILENO, libc::TIOCSCTTY as _, 0)).map(drop)
             })
         };
-        let mut masters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut masters = lock(&self.0);
         masters.insert(rank, master.try_clone()?);
         Ok(Some(master))
     }
