@@ -1,9 +1,9 @@
 //! Stands in for NCCL and the CUDA driver, for ranks that are threads or processes of one machine.
 //!
-//! The shared library is loaded as NVIDIA's would be. Its device memory is host memory. It does
-//! nothing when asked and everything later, as a GPU does, it notes each breach of NCCL's rules and
-//! each race between NCCL and other streams, and it fails on request. It interprets PTX, so Burn's
-//! CUDA back end computes on it, slowly. It says nothing of NCCL's numerics or of speed.
+//! The shared library is loaded as NVIDIA's would be. Its device memory is host memory. Like a GPU,
+//! it queues work and runs it later. It notes each breach of NCCL's rules and each race between
+//! NCCL and other streams, and it fails on request. It interprets PTX, so Burn's CUDA back end
+//! computes on it, slowly. It says nothing of NCCL's numerics or of speed.
 //!
 //! The Rust library is the tests' remote control for the shared one. Other programs set variables:
 //!
@@ -21,9 +21,9 @@
 mod collective;
 mod control;
 mod cuda;
+mod file_exchange;
 mod machine;
 mod nccl;
-mod peers;
 mod ptx;
 mod races;
 mod schedule;

@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::thread::ThreadId;
 
 use crate::collective::Kernel;
-use crate::peers::Peers;
-use crate::races::{Clock, Place, User, Uses};
+use crate::file_exchange::FileExchange;
+use crate::races::{Accesses, Accessor, StreamPosition, VectorClock};
 use crate::schedule::Task;
 use crate::{Fault, OrderingEvent, Report, ptx, setting};
 
@@ -32,8 +32,8 @@ pub struct Gpu {
     /// By address: the allocation, unless the memory is lent, and the length in bytes.
     pub memory: BTreeMap<usize, (Vec<u8>, usize)>,
     /// What the host has seen to be done.
-    pub seen: Clock,
-    uses: Uses,
+    pub seen: VectorClock,
+    accesses: Accesses,
 }
 
 #[derive(Default)]
@@ -44,15 +44,15 @@ pub struct Stream {
     pub tasks: VecDeque<Task>,
     pub done: u64,
     /// What the next task comes after.
-    pub clock: Clock,
+    pub clock: VectorClock,
     pub polls: u32,
 }
 
 #[derive(Default)]
 pub struct Event {
     pub gpu: usize,
-    pub place: Option<Place>,
-    pub clock: Clock,
+    pub place: Option<StreamPosition>,
+    pub clock: VectorClock,
     pub was_polled_by_a_caller: bool,
 }
 
@@ -65,7 +65,7 @@ pub enum InProgress {
 
 pub struct Communicator {
     pub gpu: usize,
-    pub peers: Peers,
+    pub peers: FileExchange,
     pub rank: usize,
     pub world_size: usize,
     pub thread: ThreadId,
@@ -137,9 +137,9 @@ impl Machine {
 
     /// Puts a task that names these `ranges` at the end of a stream.
     pub fn enqueue(&mut self, handle: usize, task: Task, ranges: &[Range<usize>]) {
-        let user = match task {
-            Task::Collective(_) => User::Nccl,
-            _ => User::LaunchOrCopy,
+        let accessor = match task {
+            Task::Collective(_) => Accessor::Nccl,
+            _ => Accessor::LaunchOrCopy,
         };
         let stream = self.streams.get_mut(&handle).expect("no such stream");
         let (index, gpu) = (stream.gpu, self.gpus.entry(stream.gpu).or_default());
@@ -147,18 +147,20 @@ impl Machine {
         let place = (handle, stream.done + stream.tasks.len() as u64);
         stream.clock.join(&gpu.seen);
         stream.clock.reach(place);
-        let races =
-            |range: &&Range<usize>| gpu.uses.races(user, (*range).clone(), place, &stream.clock);
+        let races = |range: &&Range<usize>| {
+            gpu.accesses
+                .races(accessor, (*range).clone(), place, &stream.clock)
+        };
         let is_ordered = ranges.iter().filter(races).count() == 0;
-        self.require(index, is_ordered, user.race());
+        self.require(index, is_ordered, accessor.race());
     }
 
     /// Checks a copy that the host makes itself, at once.
     pub fn use_on_the_host(&mut self, index: usize, range: Range<usize>) {
-        let Gpu { uses, seen, .. } = self.gpu(index);
+        let Gpu { accesses, seen, .. } = self.gpu(index);
         seen.reach((0, 0));
-        let races = uses.races(User::LaunchOrCopy, range, (0, 0), seen);
-        self.require(index, !races, User::LaunchOrCopy.race());
+        let races = accesses.races(Accessor::LaunchOrCopy, range, (0, 0), seen);
+        self.require(index, !races, Accessor::LaunchOrCopy.race());
     }
 
     /// Whether a call that waits for the whole GPU would never return.

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::Fault;
 use crate::collective::{Call, Kernel, Kind};
+use crate::file_exchange::FileExchange;
 use crate::machine::{Communicator, DELAY, InProgress, Machine, current_gpu, machine};
-use crate::peers::Peers;
 use crate::schedule::Task;
 
 const SUCCESS: u32 = 0;
@@ -51,7 +51,7 @@ extern "C" fn ncclGetLastError(_communicator: usize) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> u32 {
-    // At the far end, so that an id that is cut short does not work.
+    // The number goes in the last bytes, so that an id that is cut short does not work.
     *id.0.last_chunk_mut().unwrap() = RandomState::new().hash_one(()).to_be_bytes();
     SUCCESS
 }
@@ -75,7 +75,7 @@ extern "C" fn ncclCommInitRankConfig(
     let mut machine = machine();
     let is_non_blocking = config.version >= 21400 && config.blocking == 0;
     machine.require(gpu, is_non_blocking, "a communicator is blocking");
-    let Some(peers) = Peers::join(id, rank, world_size) else {
+    let Some(peers) = FileExchange::join(id, rank, world_size) else {
         machine.require(gpu, false, "an id was used twice");
         return INVALID_ARGUMENT;
     };

@@ -4,12 +4,12 @@ use crate::Fault;
 use crate::collective::{self, Kernel};
 use crate::machine::{DELAY, Machine};
 use crate::ptx::{Launch, Stop};
-use crate::races::Place;
+use crate::races::StreamPosition;
 
 const REMOTE_ERROR: u32 = 6;
 
 pub enum Task {
-    Wait(Place),
+    Wait(StreamPosition),
     Copy(Box<dyn FnOnce() + Send>),
     /// `None` if kernels are skipped.
     Launch(Option<Launch>),
@@ -17,7 +17,7 @@ pub enum Task {
 }
 
 impl Machine {
-    pub fn has_reached(&self, (stream, tasks): Place) -> bool {
+    pub fn has_reached(&self, (stream, tasks): StreamPosition) -> bool {
         self.streams[&stream].done >= tasks
     }
 

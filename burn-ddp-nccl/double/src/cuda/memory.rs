@@ -166,7 +166,7 @@ extern "C" fn cuMemcpy2DAsync_v2(
         let report = &mut machine.gpu(gpu).report;
         report.copies += usize::from(ranges.len() == 1);
         report.copies_to_host += usize::from(to.kind == ON_THE_HOST);
-        // What skipped kernels leave behind would differ from rank to rank.
+        // With kernels skipped, memory would differ from rank to rank, so the host reads zeros.
         let gives_zeros = to.kind == ON_THE_HOST && setting("SKIP_KERNELS").is_some();
         let copy = move || {
             for row in 0..height {

@@ -38,7 +38,7 @@ pub unsafe fn run(launch: &Launch, program: &Program, global: &[Range<usize>]) -
         local: vec![0; program.local_bytes],
         next: None,
     };
-    // One that has returned lends its registers to the next.
+    // A thread that has returned lends its registers to the next.
     let mut threads = vec![fresh.clone()];
     for block_place in places(launch.grid) {
         let mut waiting = 0;

@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::PathBuf;
 
-pub struct Peers {
+pub struct FileExchange {
     folder: PathBuf,
     rank: usize,
     world_size: usize,
 }
 
-impl Peers {
+impl FileExchange {
     /// `None` if this rank has used this id before.
     pub fn join(id: u64, rank: usize, world_size: usize) -> Option<Self> {
         let folder = std::env::temp_dir().join(format!("nccl-double-{id:x}"));
@@ -30,7 +30,8 @@ impl Peers {
         (0..self.world_size).all(|rank| self.file(topic, rank).exists())
     }
 
-    /// It does nothing once all have left.
+    /// Writes this rank's file for `topic`. Once all have left, the folder is gone and it does
+    /// nothing.
     pub fn post(&self, topic: &str, bytes: &[u8]) {
         let draft = self.file("draft", self.rank);
         let _ =
