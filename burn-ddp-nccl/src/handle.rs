@@ -14,7 +14,7 @@ use crate::{Buffer, Library, lock};
 
 /// A non-blocking communicator. Dropping it aborts it.
 ///
-/// After each call that starts something, [`is_ready`](Self::is_settled) must be true before any
+/// After each call that starts something, [`is_ready`](Self::is_ready) must be true before any
 /// other call, and before an event is recorded: until then the kernel is not on the stream.
 pub(crate) struct Handle {
     library: Library,

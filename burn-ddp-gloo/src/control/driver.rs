@@ -162,8 +162,8 @@ impl Driver {
         }
     }
 
-    /// A reset or refusal from another host may be the network's doing. If it counted as a death,
-    /// both sides would go on alone.
+    /// A reset from another host may be the network's doing. If it counted as a death, both sides
+    /// would go on alone.
     fn on_disconnect(&mut self, id: MemberId, disconnect: Disconnect) {
         let Membership { view, rank, .. } = &self.membership;
         let here = view.members[*rank].host_key;

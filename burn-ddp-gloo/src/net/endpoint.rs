@@ -187,8 +187,7 @@ impl Endpoint {
         }
     }
 
-    /// Accepts a few connections at a time, so that a flood neither starves nor displaces the
-    /// others.
+    /// Accepts in batches, so that a flood neither starves nor displaces other connections.
     fn accept(&mut self) {
         const BATCH: usize = MAX_UNAUTHENTICATED / 8;
         self.more_to_accept = false;
@@ -205,15 +204,10 @@ impl Endpoint {
     }
 
     fn admit(&mut self, stream: TcpStream) -> io::Result<()> {
-        let incoming = || {
-            self.unauthenticated()
-                .filter(|(_, connection)| !connection.dialled)
-        };
-        let greeted =
-            |connection: &Connection| connection.handshake.iter().any(Handshake::has_greeted);
+        let incoming = || self.unauthenticated().filter(|(_, peer)| !peer.dialled);
+        let greeted = |peer: &Connection| peer.handshake.iter().any(Handshake::has_greeted);
         if incoming().count() >= MAX_UNAUTHENTICATED
-            && let Some((id, _)) =
-                incoming().min_by_key(|&(id, connection)| (greeted(connection), id))
+            && let Some((id, _)) = incoming().min_by_key(|&(id, peer)| (greeted(peer), id))
         {
             self.close(id);
         }

@@ -19,7 +19,7 @@ use crate::{
 
 /// How often a waiting process asks for its status, which also shows that it is alive.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// How long to put up with the wrong listener at the master address: it may be a job that is ending.
+/// How long to retry a wrong listener at the master address: it may be a job that is ending.
 const WRONG_LISTENER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long rank 0 looks for a running job before it starts to form a new one.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);

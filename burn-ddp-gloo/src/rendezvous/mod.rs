@@ -30,7 +30,7 @@ pub(crate) struct Session {
     pub control_thread: ControlThread,
 }
 
-/// Blocks until this process is a member. `master_listener` is the master port, if it is already bound.
+/// Blocks until this process is a member. `master_listener` is the master port, if already bound.
 pub(crate) fn join(config: GroupConfig, master_listener: Option<TcpListener>) -> Result<Session> {
     validate(&config)?;
     let started = Instant::now();
