@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub trait Element: bytemuck::Pod + Send + Sync + Sealed {}
 
 /// Keeps [`Element`] closed: other crates cannot name this trait.
+#[expect(unnameable_types, reason = "that is what seals `Element`")]
 pub trait Sealed {
     const TYPE: DataType;
 }
@@ -15,6 +16,7 @@ macro_rules! elements {
     ($($variant:ident: $type:ident),*) => {
         /// An element type as a value, so that everything under the public calls works on bytes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[expect(unnameable_types, reason = "only `Sealed` mentions it")]
         pub enum DataType { $($variant),* }
 
         impl DataType {

@@ -42,7 +42,9 @@ mod worker;
 use burn_ddp_gloo::internal::lock;
 
 pub use buffer::{Buffer, Element, ElementType};
-pub use burn_ddp_gloo::{Collective, Error as GroupError, Group, ReduceOp};
+pub use burn_ddp_gloo::{
+    Collective, Element as GroupElement, Error as GroupError, Group, ReduceOp,
+};
 pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use gpu::Gpu;
