@@ -6,8 +6,8 @@ use std::sync::Arc;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
-use crate::elastic::{CustomLoop, Handover, Membership, recover};
-use crate::params::{AnyModel, Model, compare_layouts};
+use crate::elastic::{self, CustomLoop};
+use crate::params::{AnyModel, Model};
 use crate::step::{Place, Stepper};
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
@@ -21,8 +21,7 @@ use crate::{
 /// It puts nothing into the model, so after it is dropped the model can train alone or under
 /// another group.
 pub struct Ddp {
-    pub(crate) stepper: Stepper,
-    membership: Membership,
+    stepper: Stepper,
 }
 
 impl Ddp {
@@ -39,37 +38,8 @@ impl Ddp {
         mut model: M,
         config: DdpConfig,
     ) -> Result<(Self, M)> {
-        let ddp = group.report(Self::start(group, &mut Model::new(&mut model), config))?;
-        Ok((ddp, model))
-    }
-
-    pub(crate) fn start(
-        group: &ProcessGroup,
-        model: &mut dyn AnyModel,
-        config: DdpConfig,
-    ) -> Result<Self> {
-        if let Compression::PowerSgd { rank: 0, .. } = config.compression {
-            return Err(Error::Usage("PowerSGD needs a `rank` of at least 1".into()));
-        }
-        // This comes first, because lazy parameters draw their values when they are first read.
-        let inventory = model.inventory()?;
-        let device = inventory.device.clone().unwrap_or_else(|| group.device());
-        if device != group.device() {
-            // It would train, but most likely on Burn's default device, which is GPU 0 for all ranks.
-            warn(&format!(
-                "rank {}'s model is on {:?}, but its device is {:?}: make it on `group.device()`",
-                group.rank(),
-                device.clone().inner(),
-                group.device()
-            ));
-        }
-        let strategy = Replicated::new(group, &config, built_in_hook(config.compression));
-        let mut stepper = Stepper::new(group, config, device, Arc::new(strategy))?;
-        let membership = Membership::start(&mut stepper, model, &inventory)?;
-        Ok(Self {
-            stepper,
-            membership,
-        })
+        let stepper = group.report(start(group, &mut Model::new(&mut model), config, None))?;
+        Ok((Self { stepper }, model))
     }
 
     /// Runs `body`, which does forward and backward on the model that it is given, and returns
@@ -99,12 +69,8 @@ impl Ddp {
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
         let (scale, openings) = (1.0, None);
-        self.micro_batch(
-            Place::Last { scale, openings },
-            &mut Model::new(model),
-            batch,
-            body,
-        )
+        let place = Place::Last { scale, openings };
+        (self.stepper).micro_batch(place, &mut Model::new(model), batch, body)
     }
 
     /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
@@ -116,30 +82,19 @@ impl Ddp {
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<()> {
-        self.micro_batch(Place::Earlier, &mut Model::new(model), batch, body)
-            .map(drop)
-    }
-
-    pub(crate) fn micro_batch<M: Module, T>(
-        &mut self,
-        place: Place,
-        model: &mut Model<M>,
-        batch: Batch<T>,
-        body: impl FnOnce(&M, T) -> GradientsParams,
-    ) -> Result<GradientsParams> {
-        self.ensure_training()?;
-        self.stepper.micro_batch(place, model, batch, body)
+        let model = &mut Model::new(model);
+        (self.stepper.micro_batch(Place::Earlier, model, batch, body)).map(drop)
     }
 
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
     /// the same kind of hook, between the same two steps.
     pub fn set_hook(&mut self, hook: impl CommHook) {
-        self.set_boxed_hook(Box::new(hook));
-    }
-
-    pub(crate) fn set_boxed_hook(&mut self, hook: Box<dyn CommHook>) {
         let stepper = &mut self.stepper;
-        stepper.strategy = Arc::new(Replicated::new(&stepper.group, &stepper.config, Some(hook)));
+        stepper.strategy = Arc::new(Replicated::new(
+            &stepper.group,
+            &stepper.config,
+            Some(Box::new(hook)),
+        ));
         stepper.progress.hook_state = HookState::default();
     }
 
@@ -157,22 +112,7 @@ impl Ddp {
     /// [`DdpConfig::check_every`]. Ranks on different hardware take rank 0's parameters first.
     /// Every rank makes this call.
     pub fn check_replicas<M: Module>(&mut self, model: &mut M) -> Result<()> {
-        self.check(&mut Model::new(model))
-    }
-
-    pub(crate) fn check(&self, model: &mut dyn AnyModel) -> Result<()> {
-        self.ensure_training()?;
-        let Stepper {
-            group,
-            strategy,
-            hardware,
-            ..
-        } = &self.stepper;
-        group.queue().synchronize()?;
-        group.report(model.inventory().and_then(|inventory| {
-            compare_layouts(group, &inventory)?;
-            (strategy.check(model, inventory, self.steps(), *hardware)).map(drop)
-        }))
+        elastic::check(&self.stepper, &mut Model::new(model))
     }
 
     /// Goes on after a step, or another call on the group, returned `error`: forms a new group
@@ -191,11 +131,7 @@ impl Ddp {
         state: &mut [&mut dyn TrainingState],
     ) -> Result<()> {
         self.stepper.roll_back(&mut Model::new(model));
-        self.recover_with(error, &mut CustomLoop { model, state })
-    }
-
-    pub(crate) fn recover_with(&mut self, error: Error, state: &mut dyn Handover) -> Result<()> {
-        recover(&mut self.membership, &mut self.stepper, error, state)
+        elastic::recover(&mut self.stepper, error, &mut CustomLoop { model, state })
     }
 
     /// Ends a loop that [recovers](Self::recover): waits until every rank has taken the last step.
@@ -205,19 +141,37 @@ impl Ddp {
     /// Any loop may call it, on every rank. Through NCCL it waits for every rank's GPU, and returns
     /// a failure of the last steps that would otherwise show only when a tensor is read.
     pub fn finish(&mut self) -> Result<()> {
-        self.ensure_training()?;
-        let (peers, queue) = (self.stepper.group.host(), self.stepper.group.queue());
-        queue.synchronize()?;
-        // A rank's own kernel can end while NCCL still sends from its process to another's.
-        if peers.min_ranks().is_some() || queue.is_on_device() {
-            peers.labelled("end of training").barrier()?;
-        }
-        Ok(())
+        elastic::finish(&self.stepper)
     }
+}
 
-    pub(crate) fn ensure_training(&self) -> Result<()> {
-        self.membership.ensure_training(&self.stepper.group)
+/// Chooses the strategy that `config` asks for, and starts all ranks from one `model`.
+pub(crate) fn start(
+    group: &ProcessGroup,
+    model: &mut dyn AnyModel,
+    config: DdpConfig,
+    hook: Option<Box<dyn CommHook>>,
+) -> Result<Stepper> {
+    if let Compression::PowerSgd { rank: 0, .. } = config.compression {
+        return Err(Error::Usage("PowerSGD needs a `rank` of at least 1".into()));
     }
+    // This comes first, because lazy parameters draw their values when they are first read.
+    let inventory = model.inventory()?;
+    let device = inventory.device.clone().unwrap_or_else(|| group.device());
+    if device != group.device() {
+        // It would train, but most likely on Burn's default device, which is GPU 0 for all ranks.
+        warn(&format!(
+            "rank {}'s model is on {:?}, but its device is {:?}: make it on `group.device()`",
+            group.rank(),
+            device.clone().inner(),
+            group.device()
+        ));
+    }
+    let hook = hook.or_else(|| built_in_hook(config.compression));
+    let strategy = Replicated::new(group, &config, hook);
+    let mut stepper = Stepper::new(group, config, device, Arc::new(strategy))?;
+    elastic::start(&mut stepper, model, &inventory)?;
+    Ok(stepper)
 }
 
 impl fmt::Debug for Ddp {

@@ -27,7 +27,7 @@ pub struct ProcessGroup {
 pub(super) struct Shared {
     is_subgroup: bool,
     joining: AtomicBool,
-    queue: QueueLog,
+    pub(super) queue: QueueLog,
     detach_warning: Once,
 }
 
@@ -179,7 +179,7 @@ impl ProcessGroup {
 
     /// For the collectives of a step, which the host need not wait for.
     pub(crate) fn queue(&self) -> Queue<'_> {
-        Queue::new(&self.peers, &*self.transport, &self.shared.queue)
+        Queue(self)
     }
 
     /// Strips autodiff from `tensor`, and says once that this cuts the graph.

@@ -1,5 +1,6 @@
 //! Small values that ranks tell each other, through host memory.
 
+use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -43,6 +44,22 @@ where
     parts
         .map(|(part, len)| decode(&part[..len as usize]))
         .collect()
+}
+
+/// Every rank's `head` and `tail`, by rank, in one round trip. All tails must have one length.
+pub(crate) fn gather_plain<H: Pod, T: Pod>(
+    peers: &HostGroup,
+    head: H,
+    tail: &[T],
+) -> Result<(Vec<H>, Vec<Vec<T>>)> {
+    let message = [bytemuck::bytes_of(&head), bytemuck::cast_slice(tail)].concat();
+    let read = |message: &[u8]| {
+        let (head, tail) = message.split_at(size_of::<H>());
+        let head: H = bytemuck::pod_read_unaligned(head);
+        (head, bytemuck::pod_collect_to_vec(tail))
+    };
+    let all = peers.all_gather(&message)?;
+    Ok(all.chunks(message.len()).map(read).unzip())
 }
 
 pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {

@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use burn::prelude::*;
 
-use super::{DeviceQueue, Pending, Transport};
+use super::{DeviceQueue, Pending};
 use crate::support::{lock, short_hash};
-use crate::{Collective, GroupError, HostGroup, Result};
+use crate::{Collective, GroupError, HostGroup, ProcessGroup, Result};
 
 /// Calls that have yet to be compared with the other ranks'.
 #[derive(Clone, Debug, Default)]
@@ -39,28 +39,12 @@ pub(super) struct QueueLog {
 
 /// A group's enqueued collectives. A transport with no [`DeviceQueue`] checks each call by itself,
 /// and leaves nothing to do here.
-pub(crate) struct Queue<'a> {
-    peers: &'a HostGroup,
-    transport: &'a dyn Transport,
-    log: &'a QueueLog,
-}
+pub(crate) struct Queue<'a>(pub(super) &'a ProcessGroup);
 
-impl<'a> Queue<'a> {
-    pub(super) fn new(
-        peers: &'a HostGroup,
-        transport: &'a dyn Transport,
-        log: &'a QueueLog,
-    ) -> Self {
-        Self {
-            peers,
-            transport,
-            log,
-        }
-    }
-
+impl Queue<'_> {
     /// Whether calls go to a device's queue, and so need the check.
     pub(crate) fn is_on_device(&self) -> bool {
-        self.transport.device_queue().is_some()
+        self.0.transport().device_queue().is_some()
     }
 
     /// Starts a collective whose result may be computed with, but counts only after the check.
@@ -70,8 +54,8 @@ impl<'a> Queue<'a> {
         tensor: Tensor<1>,
         call: Collective,
     ) -> Box<dyn Pending> {
-        let Some(queue) = self.transport.device_queue() else {
-            return self.transport.start(label, tensor, call);
+        let Some(queue) = self.0.transport().device_queue() else {
+            return self.0.transport().start(label, tensor, call);
         };
         let ([len], dtype) = (tensor.dims(), tensor.dtype());
         let description = format!("NCCL {call:?} of {len} {dtype:?} ({label})");
@@ -85,7 +69,7 @@ impl<'a> Queue<'a> {
 
     /// The first half of the check. The caller then compares what this returns.
     pub(crate) fn seal(&self) -> Result<Calls> {
-        match (self.transport.device_queue(), self.peers.min_ranks()) {
+        match (self.0.transport().device_queue(), self.0.host().min_ranks()) {
             (None, _) => {}
             (Some(queue), None) => queue.commit()?,
             (Some(queue), Some(_)) => queue.synchronize()?,
@@ -105,10 +89,10 @@ impl<'a> Queue<'a> {
             return Ok(());
         }
         // Compared first, because calls that differ hang, and could not be aborted once sealed.
-        let peers = self.peers.labelled("calls of a micro-batch");
+        let peers = self.0.host().labelled("calls of a micro-batch");
         let hashes = peers.all_gather(&[calls.hash()])?;
         if hashes.iter().any(|hash| *hash != hashes[0]) {
-            return Err(calls.find_difference(self.peers).into());
+            return Err(calls.find_difference(self.0.host()).into());
         }
         self.seal()?;
         peers.barrier()?;
@@ -117,28 +101,33 @@ impl<'a> Queue<'a> {
     }
 
     /// Makes [`synchronize`](Self::synchronize) cover `other` too, for the rest of the generation.
-    pub(crate) fn synchronize_with(&self, other: &Queue) {
-        let Some(queue) = other.transport.device_queue().as_ref().map(Arc::downgrade) else {
+    pub(crate) fn synchronize_with(&self, other: &ProcessGroup) {
+        let Some(queue) = other
+            .transport()
+            .device_queue()
+            .as_ref()
+            .map(Arc::downgrade)
+        else {
             return;
         };
-        let mut queues = lock(&self.log.other_queues);
+        let mut queues = lock(&self.0.shared.queue.other_queues);
         queues.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&queue));
-        queues.push((self.peers.generation(), queue));
+        queues.push((self.0.host().generation(), queue));
     }
 
     /// Waits until this rank's GPU has run the calls so far.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        let others = lock(&self.log.other_queues).clone().into_iter();
-        let others = others.filter(|(generation, _)| *generation == self.peers.generation());
+        let others = lock(&self.0.shared.queue.other_queues).clone().into_iter();
+        let others = others.filter(|(generation, _)| *generation == self.0.host().generation());
         let others = others.filter_map(|(_, queue)| queue.upgrade());
-        let mut queues = self.transport.device_queue().into_iter().chain(others);
+        let mut queues = self.0.transport().device_queue().into_iter().chain(others);
         queues.try_for_each(|queue| queue.synchronize())
     }
 
     /// A failure ends the generation, and with it the calls that were never checked.
     fn with_unchecked<T>(&self, visit: impl FnOnce(&mut Calls) -> T) -> T {
-        let (generation, calls) = &mut *lock(&self.log.unchecked);
-        if std::mem::replace(generation, self.peers.generation()) != *generation {
+        let (generation, calls) = &mut *lock(&self.0.shared.queue.unchecked);
+        if std::mem::replace(generation, self.0.host().generation()) != *generation {
             calls.0.clear();
         }
         visit(calls)

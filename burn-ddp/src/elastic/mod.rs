@@ -1,4 +1,4 @@
-//! Brings ranks to one state: at the start, and again when one has left or joined.
+//! Keeps the ranks in one state from the start to the end, though some leave or join.
 
 mod handover;
 mod recovery;
@@ -6,47 +6,56 @@ mod recovery;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use handover::{CustomLoop, Handover};
+use recovery::can_recover;
 pub(crate) use recovery::recover;
 
 use crate::comm::gather;
 use crate::params::{AnyModel, Inventory, compare_layouts};
-use crate::step::{Hardware, Stepper};
+use crate::step::{Phase, Stepper};
 use crate::tensor::arithmetic;
-use crate::{DdpConfig, Error, ProcessGroup, Result};
+use crate::{DdpConfig, Error, Result};
 
-/// Whether a rank has been brought to the group's state. A joiner's group says that it has not.
-pub(crate) enum Membership {
-    /// The loss of a rank cut the start short, with this error.
-    Starting(Error),
-    Training,
+/// Starts all ranks from one model, whose inventory this is. A joiner waits for [`recover`].
+pub(crate) fn start(
+    stepper: &mut Stepper,
+    model: &mut dyn AnyModel,
+    inventory: &Inventory,
+) -> Result<()> {
+    if !stepper.group.is_joining() {
+        match agree_on_start(stepper, model, inventory) {
+            Err(error) if can_recover(&stepper.group, &error) => {
+                stepper.phase = Phase::Starting(error)
+            }
+            agreed => agreed?,
+        }
+    }
+    Ok(())
 }
 
-impl Membership {
-    /// Starts all ranks from one model, whose inventory this is. A joiner waits for [`recover`].
-    pub(crate) fn start(
-        stepper: &mut Stepper,
-        model: &mut dyn AnyModel,
-        inventory: &Inventory,
-    ) -> Result<Self> {
-        if stepper.group.is_joining() {
-            return Ok(Self::Training);
-        }
-        match agree_on_start(stepper, model, inventory) {
-            Err(error) if recovery::can_recover(&stepper.group, &error) => {
-                Ok(Self::Starting(error))
-            }
-            agreed => agreed.map(|()| Self::Training),
-        }
-    }
+/// Fails unless the ranks' models agree. Every rank makes this call.
+pub(crate) fn check(stepper: &Stepper, model: &mut dyn AnyModel) -> Result<()> {
+    stepper.ensure_started()?;
+    let (group, steps) = (&stepper.group, stepper.progress.steps);
+    group.queue().synchronize()?;
+    group.report(model.inventory().and_then(|inventory| {
+        compare_layouts(group, &inventory)?;
+        (stepper
+            .strategy
+            .check(model, inventory, steps, stepper.mixed_hardware))
+        .map(drop)
+    }))
+}
 
-    /// Fails while this rank has yet to get the state of `group`.
-    pub(crate) fn ensure_training(&self, group: &ProcessGroup) -> Result<()> {
-        match self {
-            _ if group.is_joining() => Err(Error::Joining),
-            Self::Starting(error) => Err(error.clone()),
-            Self::Training => Ok(()),
-        }
+/// Waits until no rank can need this one any more. Every rank makes this call.
+pub(crate) fn finish(stepper: &Stepper) -> Result<()> {
+    stepper.ensure_started()?;
+    let (peers, queue) = (stepper.group.host(), stepper.group.queue());
+    queue.synchronize()?;
+    // A rank's own kernel can end while NCCL still sends from its process to another's.
+    if peers.min_ranks().is_some() || queue.is_on_device() {
+        peers.labelled("end of training").barrier()?;
     }
+    Ok(())
 }
 
 fn agree_on_start(
@@ -58,7 +67,7 @@ fn agree_on_start(
     let all = gather(stepper.group.host(), "settings", &own)?;
     let (setups, seeds): (Vec<Setup>, Vec<u64>) = all.into_iter().unzip();
     (0..setups.len()).try_for_each(|rank| Setup::ensure_same_config(&setups, 0, rank))?;
-    stepper.hardware = Setup::hardware(&setups);
+    stepper.mixed_hardware = Setup::is_mixed(&setups);
     stepper.progress.seed = seeds[0];
 
     compare_layouts(&stepper.group, inventory)?;
@@ -86,11 +95,8 @@ impl Setup {
         }
     }
 
-    fn hardware(all: &[Self]) -> Hardware {
-        match all.iter().all(|it| it.arithmetic == all[0].arithmetic) {
-            true => Hardware::Same,
-            false => Hardware::Mixed,
-        }
+    fn is_mixed(all: &[Self]) -> bool {
+        all.iter().any(|it| it.arithmetic != all[0].arithmetic)
     }
 
     fn ensure_same_config(all: &[Self], first: usize, second: usize) -> Result<()> {

@@ -8,10 +8,10 @@ use std::time::Instant;
 use burn::tensor::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Handover, Membership, Setup};
+use super::{Handover, Setup};
 use crate::checkpoint::Snapshot;
 use crate::comm::{decode, encode, gather, share_bytes};
-use crate::step::{Hardware, LaunchOrder, Planner, Stepper};
+use crate::step::{LaunchOrder, Phase, Planner, Stepper};
 use crate::support::warn;
 use crate::{Error, GroupError, ProcessGroup, Result};
 
@@ -31,7 +31,7 @@ struct Report {
     /// A step can fail on some ranks after it has given others a new order.
     order: Option<LaunchOrder>,
     /// Replicas stay slightly apart after the rank that rounded differently has gone.
-    hardware: Hardware,
+    mixed_hardware: bool,
 }
 
 /// Whether a new generation may get past `error`.
@@ -52,7 +52,6 @@ pub(super) fn can_recover(group: &ProcessGroup, error: &Error) -> bool {
 
 /// Regroups after `error`, as often as it takes, until all ranks hold the most advanced state.
 pub(crate) fn recover(
-    membership: &mut Membership,
     stepper: &mut Stepper,
     mut error: Error,
     state: &mut dyn Handover,
@@ -72,7 +71,7 @@ pub(crate) fn recover(
             true => regroup(&group, &error),
             false => Ok(()),
         };
-        match regrouped.and_then(|()| catch_up(membership, stepper, state)) {
+        match regrouped.and_then(|()| catch_up(stepper, state)) {
             Ok(()) => break,
             Err(next) => (error, must_regroup) = (next, true),
         }
@@ -105,24 +104,20 @@ fn regroup(group: &ProcessGroup, cause: &Error) -> Result<()> {
     })
 }
 
-fn catch_up(
-    membership: &mut Membership,
-    stepper: &mut Stepper,
-    state: &mut dyn Handover,
-) -> Result<()> {
+fn catch_up(stepper: &mut Stepper, state: &mut dyn Handover) -> Result<()> {
     let (group, steps) = (stepper.group.clone(), stepper.progress.steps);
     let own = Report {
-        milestone: match membership {
+        milestone: match stepper.phase {
             _ if group.is_joining() => Milestone::Joining,
-            Membership::Starting(_) => Milestone::Starting,
-            Membership::Training => Milestone::Training {
+            Phase::Starting(_) => Milestone::Starting,
+            _ => Milestone::Training {
                 steps,
                 stage: state.stage(),
             },
         },
         fingerprint: state.fingerprint()?,
         order: stepper.progress.planner.order(),
-        hardware: stepper.hardware,
+        mixed_hardware: stepper.mixed_hardware,
     };
     let all = gather(group.host(), "progress", &(own, Setup::of(stepper)))?;
     let (mut reports, setups): (Vec<Report>, Vec<Setup>) = all.into_iter().unzip();
@@ -138,10 +133,7 @@ fn catch_up(
         ));
     }
     Setup::ensure_same_config(&setups, leader, group.rank())?;
-    stepper.hardware = match reports.iter().any(|it| it.hardware == Hardware::Mixed) {
-        true => Hardware::Mixed,
-        false => Setup::hardware(&setups),
-    };
+    stepper.mixed_hardware = Setup::is_mixed(&setups) || reports.iter().any(|it| it.mixed_hardware);
 
     let is_behind = |rank: usize| {
         let report = &reports[rank];
@@ -164,7 +156,7 @@ fn catch_up(
     }
     // From here on this rank's state is as good as any, if another failure follows.
     group.mark_joined();
-    *membership = Membership::Training;
+    stepper.phase = Phase::BetweenSteps;
     stepper.progress.planner = Planner::with_order(reports.swap_remove(leader).order);
     Ok(())
 }

@@ -21,7 +21,7 @@ use crate::comm::{decode, encode};
 use crate::support::lock;
 use crate::{Error, Position, Result};
 
-const MANIFEST_VERSION: u32 = 1;
+pub(super) const MANIFEST_VERSION: u32 = 1;
 /// Starts the name of a checkpoint taken within an epoch. Others are named by their epoch.
 const STEP_PREFIX: &str = "step-";
 /// Stands in while the newest checkpoint is replaced by one of the same name.
@@ -37,9 +37,9 @@ pub(super) enum Resume {
 /// the types in it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
-    version: u32,
+    pub(super) version: u32,
     /// Microseconds since 1970.
-    saved_at: u64,
+    pub(super) saved_at: u64,
     pub(super) position: Position,
     pub(super) history: History,
     #[serde(rename = "carry")]
@@ -60,23 +60,6 @@ impl Manifest {
     pub(super) fn time_after(last: u64) -> u64 {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         (now.as_micros() as u64).max(last.saturating_add(1))
-    }
-
-    pub(super) fn new(
-        saved_at: u64,
-        position: Position,
-        history: History,
-        snapshot: Snapshot,
-        local_hook_states: Vec<StoredTensors>,
-    ) -> Self {
-        Self {
-            version: MANIFEST_VERSION,
-            saved_at,
-            position,
-            history,
-            snapshot,
-            local_hook_states,
-        }
     }
 }
 

@@ -43,8 +43,7 @@ impl<'a, M: LearnerModel> Events<'a, M> {
     /// Reports this rank's batch of `items`, after which all ranks are at `position`.
     pub(super) fn train_batch(
         &mut self,
-        output: <M as TrainStep>::Output,
-        items: usize,
+        (output, items): (<M as TrainStep>::Output, usize),
         position: Position,
         total_items: usize,
         rate: ModuleLearningRate,
@@ -58,8 +57,7 @@ impl<'a, M: LearnerModel> Events<'a, M> {
     /// Like [`train_batch`](Self::train_batch).
     pub(super) fn valid_batch(
         &mut self,
-        output: <M as InferenceStep>::Output,
-        items: usize,
+        (output, items): (<M as InferenceStep>::Output, usize),
         position: Position,
         total_items: usize,
     ) {

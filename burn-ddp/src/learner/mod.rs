@@ -9,6 +9,7 @@ mod logging;
 mod metrics;
 mod records;
 mod renderer;
+mod roll_call;
 mod run;
 mod saver;
 mod shards;

@@ -5,19 +5,21 @@
 
 use burn::train::metric::store::Split;
 use burn::train::{
-    InferenceStep, Learner, LearnerModel, TrainLoader, TrainingComponents, ValidLoader,
+    EarlyStoppingStrategy, InferenceStep, Learner, LearnerModel, TrainLoader, TrainingComponents,
+    ValidLoader,
 };
 
 use super::events::Events;
 use super::handover::{LearnerState, RunState};
 use super::loaders::{DataSplit, Loaders};
+use super::roll_call::RollCall;
 use super::saver::Saver;
-use super::stopping::{EarlyStopping, RollCall, must_stop, share_reason_to_stop};
-use super::trainer::{LocalBatch, StepPlan, Trainer};
+use super::stopping::share_reason_to_stop;
+use super::trainer::{Input, Trainer};
 use super::{Outputs, Settings};
 use crate::comm::gather;
 use crate::support::warn;
-use crate::{Error, Position, ProcessGroup, Result};
+use crate::{Batch, Error, Position, ProcessGroup, Result, elastic};
 
 struct Run<'a, M: LearnerModel> {
     group: ProcessGroup,
@@ -26,12 +28,14 @@ struct Run<'a, M: LearnerModel> {
     epochs: usize,
     /// The number of micro-batches in a step.
     accumulation: usize,
-    position: Position,
+    state: RunState,
     trainer: Trainer<'a, M>,
     loaders: Loaders<M>,
     events: Events<'a, M>,
     saver: Saver<'a, M>,
-    early_stopping: EarlyStopping<'a>,
+    early_stopping: Option<&'a mut dyn EarlyStoppingStrategy>,
+    /// The last epoch that early stopping has seen, and what it said.
+    last_verdict: (usize, bool),
 }
 
 /// Whether training goes on, as all ranks have agreed.
@@ -57,28 +61,34 @@ pub(super) fn train<M: LearnerModel>(
         device = device.autodiff();
     }
     learner.fork(&device);
-    let store = &burn.event_store;
+    let (store, interrupter, recorder) = (&burn.event_store, &burn.interrupter, &outputs.recorder);
     let mut run = Run {
         trainer: Trainer::start(learner, &mut settings)?,
         loaders: Loaders::new(&group, &train, &valid, device),
-        events: Events::new(
-            &mut burn.event_processor,
-            store,
-            &burn.interrupter,
-            &outputs.recorder,
-        ),
+        events: Events::new(&mut burn.event_processor, store, interrupter, recorder),
         saver: Saver::new(&mut burn.checkpointer, store, outputs),
-        early_stopping: EarlyStopping::new(burn.early_stopping.as_deref_mut().map(|it| it as _)),
+        early_stopping: burn.early_stopping.as_deref_mut().map(|it| it as _),
+        last_verdict: (0, false),
         epochs: burn.num_epochs,
         accumulation: burn.grad_accumulation.unwrap_or(1),
-        position: Position::default(),
+        state: RunState {
+            position: Position::default(),
+            split_validation: settings.split_validation,
+            resume: settings.resume,
+            stopped_early: false,
+        },
         group,
         settings,
         outputs,
     };
     let checked = run.check_outputs();
     run.group.report(checked)?;
-    let result = run.train_through_failures();
+    let mut result = Ok(());
+    while result.is_ok()
+        && let Err(error) = run.train_to_the_end()
+    {
+        result = run.recover(error);
+    }
     run.events.abandon_split();
     result
 }
@@ -89,10 +99,9 @@ impl<M: LearnerModel> Run<'_, M> {
             self.outputs.checkpoints.ensure_writable()?;
         }
         self.events.flush();
-        if self.settings.split_validation
-            && !self.outputs.recorder.is_first_logger(self.events.store)
+        if self.state.split_validation && !self.outputs.recorder.is_first_logger(self.events.store)
         {
-            self.settings.split_validation = false;
+            self.state.split_validation = false;
             self.warn_once_for_all(
                 "a metric logger that is added before `distributed` sees one rank's values, so \
                  validation is not split; add it after `distributed`",
@@ -101,28 +110,23 @@ impl<M: LearnerModel> Run<'_, M> {
         Ok(())
     }
 
-    fn train_through_failures(&mut self) -> Result<()> {
-        while let Err(error) = self.train_to_the_end() {
-            self.recover(error)?;
-        }
-        Ok(())
-    }
-
     fn train_to_the_end(&mut self) -> Result<()> {
-        self.trainer.ddp.ensure_training()?;
+        self.trainer.stepper.ensure_started()?;
         self.outputs.first_rank.update(&self.group);
-        if let Some(resume) = self.settings.resume {
-            (self.saver).resume(&mut self.trainer, resume, &mut self.position)?;
-            self.settings.resume = None;
-        } else if self.position.epoch > 0 && self.position.item == 0 {
+        if let Some(resume) = self.state.resume {
+            (self.saver).resume(&mut self.trainer, resume, &mut self.state.position)?;
+            self.state.resume = None;
+        } else if self.state.position.epoch > 0 && self.state.position.item == 0 {
             // The first rank may have died, or fallen behind, just as this epoch ended.
-            let manifest = self.saver.manifest(&self.trainer, self.position)?;
+            let manifest = self.saver.manifest(&self.trainer, self.state.position)?;
             self.saver.save_epoch(&self.trainer, manifest);
         }
-        let data =
-            self.loaders
-                .split(self.settings.sharding, self.position, self.trainer.learner)?;
-        while self.position.epoch < self.epochs && !self.early_stopping.has_stopped {
+        let data = self.loaders.split(
+            self.settings.sharding,
+            self.state.position,
+            self.trainer.learner,
+        )?;
+        while self.state.position.epoch < self.epochs && !self.state.stopped_early {
             let is_done = |run: &Self, split| run.outputs.recorder.has_merged(&split, run.epoch());
             if !is_done(self, Split::Train) && self.train_split(data)? == Flow::Stop
                 || !is_done(self, Split::Valid) && self.valid_split(data)? == Flow::Stop
@@ -133,44 +137,53 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         // Before the others leave, so that one of them can write it if this rank dies.
         self.saver.wait_for_last_checkpoint();
-        self.trainer.ddp.finish()
+        elastic::finish(&self.trainer.stepper)
     }
 
     fn train_split(&mut self, data: DataSplit) -> Result<Flow> {
-        let shard = (self.loaders.train).shard(&self.group, data.sharding, self.position);
+        let shard = (self.loaders.train).shard(&self.group, data.sharding, self.state.position);
         let mut batches = shard.batches();
         loop {
-            let weigh = |batch| LocalBatch::new(batch, self.settings.batch_weight.as_deref());
-            let own = batches
-                .by_ref()
-                .take(self.accumulation)
-                .map(|it| it.map(weigh));
+            let weigh = |(input, items): (_, usize)| {
+                let weight = self.settings.batch_weight.as_ref();
+                let weight = weight.map_or(items as f64, |weight| weight(&input));
+                (Batch::new(input, weight), items)
+            };
+            let own = batches.by_ref().take(self.accumulation);
+            let own = own.map(|batch| batch.map(weigh));
             let own = own.collect::<Result<Vec<_>, _>>().unwrap_or_else(|error| {
                 self.events.interrupter.fail(error);
                 Vec::new()
             });
-            let Some(roll_call) = self.roll_call(StepPlan::counts(&own, self.accumulation))? else {
-                return Ok(Flow::Stop);
+            let roll_call = match self.roll_call(&own, self.accumulation)? {
+                None => return Ok(Flow::Stop),
+                Some(roll_call) if roll_call.totals.is_empty() => break,
+                Some(roll_call) => roll_call,
             };
-            let Some(plan) = StepPlan::new(roll_call) else {
-                break;
-            };
-            match self.optimizer_step(own, plan, data.train_items) {
+            let spare = || self.loaders.train.spare();
+            let mut outputs = match self.trainer.step(own, &roll_call, spare) {
                 // The signal came just after the roll call.
                 Err(Error::Stopped { .. }) => {
-                    must_stop(&self.trainer.ddp, self.events.interrupter);
+                    self.must_stop();
                     return self.stop_together().map(|()| Flow::Stop);
                 }
-                stepped => stepped?,
+                outputs => outputs?.into_iter(),
+            };
+            for (all_items, _) in roll_call.totals {
+                self.state.position.item += all_items;
+                if let Some(output) = outputs.next() {
+                    let statistics = self.trainer.stepper.statistics.unwrap_or_default();
+                    self.settings.statistics.expect_batch(statistics);
+                    let rate = self.trainer.learner.lr_current();
+                    (self.events).train_batch(output, self.state.position, data.train_items, rate);
+                }
             }
             let every = self.settings.checkpoint_every;
-            if every > 0 && self.trainer.ddp.steps().is_multiple_of(every) {
-                self.saver.save_step(&self.trainer, self.position)?;
+            if every > 0 && self.trainer.stepper.progress.steps.is_multiple_of(every) {
+                self.saver.save_step(&self.trainer, self.state.position)?;
             }
         }
-        let merged = self
-            .events
-            .merge_split(&self.group, Split::Train, self.epoch())?;
+        let merged = (self.events).merge_split(&self.group, Split::Train, self.epoch())?;
         for name in self.outputs.recorder.commit(&merged) {
             self.warn_once_for_all(&format!(
                 "the training metric `{name}` is not an average, so it covers one rank's data only"
@@ -179,43 +192,20 @@ impl<M: LearnerModel> Run<'_, M> {
         Ok(Flow::Continue)
     }
 
-    fn optimizer_step(
-        &mut self,
-        own: Vec<LocalBatch<M>>,
-        plan: StepPlan,
-        total_items: usize,
-    ) -> Result<()> {
-        let global_sizes = plan.global_sizes();
-        let spare = || self.loaders.train.spare();
-        let mut outputs = self.trainer.step(own, plan, spare)?.into_iter();
-        for global_size in global_sizes {
-            self.position.item += global_size;
-            if let Some((output, items)) = outputs.next() {
-                let statistics = self.trainer.ddp.statistics().unwrap_or_default();
-                self.settings.statistics.expect_batch(statistics);
-                let rate = self.trainer.learner.lr_current();
-                (self.events).train_batch(output, items, self.position, total_items, rate);
-            }
-        }
-        Ok(())
-    }
-
     /// It communicates only at its end.
     fn valid_split(&mut self, data: DataSplit) -> Result<Flow> {
         loop {
             self.events.abandon_split();
             self.evaluate(data);
-            if self.roll_call(Vec::new())?.is_none() {
+            if self.roll_call(&[], 0)?.is_none() {
                 return Ok(Flow::Stop);
             }
-            let merged = self
-                .events
-                .merge_split(&self.group, Split::Valid, self.epoch())?;
+            let merged = (self.events).merge_split(&self.group, Split::Valid, self.epoch())?;
             if !merged.unmergeable.is_empty()
-                && self.settings.split_validation
+                && self.state.split_validation
                 && !data.valid_is_sharded
             {
-                self.settings.split_validation = false;
+                self.state.split_validation = false;
                 self.warn_once_for_all(&format!(
                     "{:?} cannot be merged from the ranks' values, so the first rank validates alone; \
                      `with_split_validation(false)` does so from the start",
@@ -235,15 +225,12 @@ impl<M: LearnerModel> Run<'_, M> {
 
     fn evaluate(&mut self, data: DataSplit) {
         let Some((shard, ranks)) =
-            (self.loaders).validation_shard(data, self.settings.split_validation)
+            (self.loaders).validation_shard(data, self.state.split_validation)
         else {
             return;
         };
-        let (model, total_items) = (
-            self.trainer.learner.model().valid(),
-            self.loaders.valid.len(),
-        );
-        let mut position = Position::at_epoch(self.position.epoch);
+        let model = self.trainer.learner.model().valid();
+        let mut position = Position::at_epoch(self.state.position.epoch);
         for batch in shard.batches() {
             let (input, items) = match batch {
                 Ok(batch) => batch,
@@ -252,11 +239,9 @@ impl<M: LearnerModel> Run<'_, M> {
             let output = InferenceStep::step(&model, input);
             position.item += items * ranks;
             self.events
-                .valid_batch(output, items, position, total_items);
+                .valid_batch((output, items), position, self.loaders.valid.len());
             // After a failure of the group, this pass would be thrown away.
-            if must_stop(&self.trainer.ddp, self.events.interrupter)
-                || self.group.host().check().is_err()
-            {
+            if self.must_stop() || self.group.host().check().is_err() {
                 return;
             }
         }
@@ -269,20 +254,29 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         let next = Position::at_epoch(epoch);
         let manifest = self.saver.manifest(&self.trainer, next)?;
-        let own = self.early_stopping.verdict(epoch, self.events.store);
-        let all = gather(self.group.host(), "early stopping", &own)?;
-        self.early_stopping.has_stopped = all.contains(&true);
+        // The strategy is shown each epoch once, and also those before a resume or a join.
+        if let Some(strategy) = &mut self.early_stopping {
+            for epoch in self.last_verdict.0 + 1..=epoch {
+                self.last_verdict = (epoch, strategy.should_stop(epoch, self.events.store));
+            }
+        }
+        let verdicts = gather(self.group.host(), "early stopping", &self.last_verdict.1)?;
+        self.state.stopped_early = verdicts.contains(&true);
 
-        self.position = next;
+        self.state.position = next;
         self.events.end_epoch(epoch);
         self.saver.save_epoch(&self.trainer, manifest);
         Ok(())
     }
 
-    /// Gathers the ranks' `counts`, or stops and returns `None` on all if any has to stop.
-    fn roll_call(&mut self, counts: Vec<f64>) -> Result<Option<RollCall>> {
-        let must_stop = must_stop(&self.trainer.ddp, self.events.interrupter);
-        let roll_call = RollCall::take(&self.trainer, self.position, counts, must_stop)?;
+    /// Stops, and gives `None` on all ranks, if any has to.
+    fn roll_call(
+        &mut self,
+        own: &[(Batch<Input<M>>, usize)],
+        micro_batches: usize,
+    ) -> Result<Option<RollCall>> {
+        let (position, stop) = (self.state.position, self.must_stop());
+        let roll_call = RollCall::take(&self.trainer, position, (own, micro_batches), stop)?;
         if roll_call.is_none() {
             self.stop_together()?;
         }
@@ -293,47 +287,48 @@ impl<M: LearnerModel> Run<'_, M> {
         let has_failed = share_reason_to_stop(&self.group, self.events.interrupter)?;
         match has_failed || self.settings.checkpoint_every == 0 {
             true => Ok(()),
-            false => self.saver.save_step(&self.trainer, self.position),
+            false => self.saver.save_step(&self.trainer, self.state.position),
         }
     }
 
     fn recover(&mut self, error: Error) -> Result<()> {
         let recorder = &self.outputs.recorder;
-        let mut state = LearnerState {
+        let mut adopted = LearnerState {
             learner: self.trainer.learner,
             store: self.events.store,
-            run: RunState {
-                position: self.position,
-                history: recorder.history(),
-                split_validation: self.settings.split_validation,
-                resume: self.settings.resume,
-                stopped_early: self.early_stopping.has_stopped,
-            },
+            run: self.state,
+            history: recorder.history(),
         };
-        self.trainer.ddp.recover_with(error.clone(), &mut state)?;
+        elastic::recover(&mut self.trainer.stepper, error.clone(), &mut adopted)?;
 
-        let adopted = state.run;
+        let LearnerState { run, history, .. } = adopted;
         self.outputs.first_rank.update(&self.group);
         // A rank that has only now become the first had no log when it met the error.
-        tracing::info!(position = ?adopted.position, "regrouped, because {error}");
+        tracing::info!(position = ?run.position, "regrouped, because {error}");
         // Merging a split may have failed here, and not on the rank whose state this is.
         for split in [Split::Train, Split::Valid] {
-            recorder.commit_from(&adopted.history, split, self.epoch());
+            recorder.commit_from(&history, split, self.epoch());
         }
-        if adopted.position.epoch != self.position.epoch {
+        if run.position.epoch != self.state.position.epoch {
             self.events.abandon_split();
         }
-        self.position = adopted.position;
-        recorder.set_history(adopted.history);
-        self.settings.split_validation = adopted.split_validation;
-        self.settings.resume = adopted.resume;
-        self.early_stopping.has_stopped = adopted.stopped_early;
+        recorder.set_history(history);
+        self.state = run;
         Ok(())
+    }
+
+    /// A signal becomes an interruption.
+    fn must_stop(&self) -> bool {
+        let interrupter = self.events.interrupter;
+        if self.trainer.stepper.got_signal() && !interrupter.should_stop() {
+            interrupter.stop(Some("a signal asked it to stop"));
+        }
+        interrupter.should_stop()
     }
 
     /// The epoch under way, from 1 as Burn counts.
     fn epoch(&self) -> usize {
-        self.position.epoch + 1
+        self.state.position.epoch + 1
     }
 
     fn warn_once_for_all(&self, message: &str) {

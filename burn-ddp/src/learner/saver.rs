@@ -4,7 +4,7 @@ use burn::train::metric::store::EventStoreClient;
 use burn::train::{LearnerModel, LearningCheckpointer};
 
 use super::Outputs;
-use super::checkpoints::{Manifest, Resume};
+use super::checkpoints::{MANIFEST_VERSION, Manifest, Resume};
 use super::records::Records;
 use super::trainer::Trainer;
 use crate::checkpoint::{Snapshot, StoredTensors};
@@ -44,10 +44,8 @@ impl<'a, M: LearnerModel> Saver<'a, M> {
         resume: Resume,
         position: &mut Position,
     ) -> Result<()> {
-        let (checkpoints, peers) = (
-            &self.outputs.checkpoints,
-            trainer.ddp.stepper.group.host().clone(),
-        );
+        let checkpoints = &self.outputs.checkpoints;
+        let peers = trainer.stepper.group.host().clone();
         let found = checkpoints.find(resume);
         let own = found.as_ref().map(|found| found.saved_at);
         let times = gather(&peers, "checkpoints found", &own)?;
@@ -72,7 +70,7 @@ impl<'a, M: LearnerModel> Saver<'a, M> {
             *position = Position::at_epoch(epoch);
         }
         if let Some(manifest) = manifest {
-            let stepper = &mut trainer.ddp.stepper;
+            let stepper = &mut trainer.stepper;
             *position = manifest.position;
             self.outputs.recorder.set_history(manifest.history);
             manifest.snapshot.load_into(stepper);
@@ -92,21 +90,21 @@ impl<'a, M: LearnerModel> Saver<'a, M> {
         trainer: &Trainer<M>,
         position: Position,
     ) -> Result<Manifest> {
-        let stepper = &trainer.ddp.stepper;
+        let stepper = &trainer.stepper;
         stepper.group.queue().synchronize()?;
         let hook_state = StoredTensors::of(&stepper.progress.hook_state.local)?;
         let now = Manifest::time_after(self.saved_at);
         let all = gather(stepper.group.host(), "hook state", &(hook_state, now))?;
-        let (hook_states, times): (Vec<_>, Vec<u64>) = all.into_iter().unzip();
+        let (local_hook_states, times): (Vec<_>, Vec<u64>) = all.into_iter().unzip();
         self.saved_at = times.into_iter().max().unwrap_or(now);
-        let (history, snapshot) = (self.outputs.recorder.history(), Snapshot::of(stepper)?);
-        Ok(Manifest::new(
-            self.saved_at,
+        Ok(Manifest {
+            version: MANIFEST_VERSION,
+            saved_at: self.saved_at,
             position,
-            history,
-            snapshot,
-            hook_states,
-        ))
+            history: self.outputs.recorder.history(),
+            snapshot: Snapshot::of(stepper)?,
+            local_hook_states,
+        })
     }
 
     /// Takes a checkpoint within an epoch. Every rank makes this call.

@@ -3,135 +3,63 @@
 use burn::optim::GradientsParams;
 use burn::train::{Learner, LearnerModel, TrainStep};
 
-use super::stopping::RollCall;
-use super::{BatchWeight, Settings};
+use super::Settings;
+use super::roll_call::RollCall;
 use crate::params::{Inventory, Model, Versions};
-use crate::step::{Openings, Place};
-use crate::{Batch, Ddp, Result};
+use crate::step::{Place, Stepper};
+use crate::{Batch, Result, ddp, elastic};
 
-type Input<M> = <M as TrainStep>::Input;
-/// What a micro-batch gave, and its number of items.
-type Output<M> = (<M as TrainStep>::Output, usize);
+pub(super) type Input<M> = <M as TrainStep>::Input;
+pub(super) type Output<M> = <M as TrainStep>::Output;
 
 pub(super) struct Trainer<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
-    pub(super) ddp: Ddp,
-}
-
-/// One of this rank's micro-batches.
-pub(super) struct LocalBatch<M: LearnerModel> {
-    input: Input<M>,
-    items: usize,
-    weight: f64,
-}
-
-impl<M: LearnerModel> LocalBatch<M> {
-    pub(super) fn new((input, items): (Input<M>, usize), weigh: Option<&BatchWeight<M>>) -> Self {
-        let weight = weigh.map_or(items as f64, |weigh| weigh(&input));
-        Self {
-            input,
-            items,
-            weight,
-        }
-    }
-}
-
-/// The micro-batches of the coming step, over all ranks.
-pub(super) struct StepPlan {
-    /// The items and the weight of each.
-    totals: Vec<(usize, f64)>,
-    openings: Option<Openings>,
-}
-
-impl StepPlan {
-    /// What a rank with the batches `own` says in the roll call: the items and the weight of each.
-    pub(super) fn counts<M: LearnerModel>(own: &[LocalBatch<M>], micro_batches: usize) -> Vec<f64> {
-        let mut counts = Vec::from_iter(own.iter().flat_map(|it| [it.items as f64, it.weight]));
-        counts.resize(2 * micro_batches, 0.0);
-        counts
-    }
-
-    /// `None` if no rank has a batch left.
-    pub(super) fn new(RollCall { counts, openings }: RollCall) -> Option<Self> {
-        let total = |at: usize| counts.iter().map(|counts| counts[at]).sum::<f64>();
-        let totals: Vec<(usize, f64)> = (0..counts[0].len() / 2)
-            .map(|index| (total(2 * index) as usize, total(2 * index + 1)))
-            .take_while(|(items, _)| *items > 0)
-            .collect();
-        let &(_, weight) = totals.first()?;
-        // Earlier micro-batches change buffers, which makes the openings out of date.
-        let openings = openings.filter(|_| totals.len() == 1).map(|Openings(all)| {
-            let ranks = all.into_iter().zip(&counts);
-            Openings(
-                ranks
-                    .map(|(it, counts)| it.with_batch(None, 0.0, fraction(counts[1], weight)))
-                    .collect(),
-            )
-        });
-        Some(Self { totals, openings })
-    }
-
-    pub(super) fn global_sizes(&self) -> Vec<usize> {
-        self.totals.iter().map(|(items, _)| *items).collect()
-    }
+    pub(super) stepper: Stepper,
 }
 
 impl<'a, M: LearnerModel> Trainer<'a, M> {
     /// Every rank makes this call.
     pub(super) fn start(learner: &'a mut Learner<M>, settings: &mut Settings<M>) -> Result<Self> {
-        let (group, mut module) = (&settings.group, learner.model());
-        let mut model = Model::new(&mut module);
-        let mut ddp = group.report(Ddp::start(group, &mut model, settings.config.clone()))?;
-        if let Some(hook) = settings.hook.take() {
-            ddp.set_boxed_hook(hook);
-        }
-        let mut trainer = Self { learner, ddp };
-        group.report(trainer.keep(&model))?;
+        let mut module = learner.model();
+        let (group, model) = (&settings.group, &mut Model::new(&mut module));
+        let (config, hook) = (settings.config.clone(), settings.hook.take());
+        let stepper = group.report(ddp::start(group, model, config, hook))?;
+        let mut trainer = Self { learner, stepper };
+        group.report(trainer.keep(model))?;
         Ok(trainer)
     }
 
-    /// Returns the outputs of the batches `own`. If there are fewer than the `plan` has, this rank
-    /// replays a `spare` at weight 0. As in Burn's own loop, the optimizer gets the sum of the
-    /// micro-batches' means.
+    /// Returns the output of each of this rank's `own` batches, with its number of items. Where
+    /// the others have more, it replays a `spare` at weight 0. As in Burn's own loop, the optimizer
+    /// gets the sum of the micro-batches' means.
     pub(super) fn step(
         &mut self,
-        own: Vec<LocalBatch<M>>,
-        StepPlan {
-            totals,
-            mut openings,
-        }: StepPlan,
+        own: Vec<(Batch<Input<M>>, usize)>,
+        roll_call: &RollCall,
         mut spare: impl FnMut() -> Option<Input<M>>,
-    ) -> Result<Vec<Output<M>>> {
+    ) -> Result<Vec<(Output<M>, usize)>> {
+        let totals = &roll_call.totals;
         let scale = totals.iter().filter(|(_, weight)| *weight > 0.0).count() as f64;
-        let (mut module, mut own, mut outputs) =
-            (self.learner.model(), own.into_iter(), Vec::new());
+        let (mut own, mut outputs) = (own.into_iter(), Vec::new());
+        let mut module = self.learner.model();
         let mut model = Model::new(&mut module);
-        let micro_batch = |_, (index, &(_, total)): (usize, &(usize, f64))| {
-            let (batch, items) = match own.next() {
-                Some(own) => (
-                    Batch::new(own.input, fraction(own.weight, total)),
-                    Some(own.items),
-                ),
-                None => (
-                    spare().map_or_else(Batch::empty, |it| Batch::new(it, 0.0)),
-                    None,
-                ),
-            };
+        let gradients = (0..totals.len()).try_fold(GradientsParams::new(), |_, index| {
+            let (batch, items) = own.next().unzip();
+            let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
+            let batch = batch.unwrap_or_else(replay);
+            let fraction = batch.weight() / totals[index].1;
+            let openings = roll_call.openings.clone();
             let place = match index + 1 == totals.len() {
-                true => Place::Last {
-                    scale,
-                    openings: openings.take(),
-                },
+                true => Place::Last { scale, openings },
                 false => Place::Earlier,
             };
-            self.ddp
-                .micro_batch(place, &mut model, batch, |model, input| {
-                    let output = TrainStep::step(model, input);
-                    outputs.extend(items.map(|items| (output.item, items)));
-                    output.grads
-                })
-        };
-        let gradients = (totals.iter().enumerate()).try_fold(GradientsParams::new(), micro_batch);
+            let batch = batch.weighed_by(|_| fraction);
+            (self.stepper).micro_batch(place, &mut model, batch, |model, input| {
+                let output = TrainStep::step(model, input);
+                outputs.extend(items.map(|items| (output.item, items)));
+                output.grads
+            })
+        });
         self.keep(&model)?;
         // The optimizer can then update the parameters in place.
         drop(module);
@@ -144,13 +72,13 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
     pub(super) fn check_replicas(&mut self) -> Result<()> {
         let mut module = self.learner.model();
         let mut model = Model::new(&mut module);
-        self.ddp.check(&mut model)?;
+        elastic::check(&self.stepper, &mut model)?;
         self.keep(&model)
     }
 
     /// Notes that the Learner's buffers are now equal on all ranks.
     pub(super) fn mark_synced(&mut self) -> Result<()> {
-        (self.ddp.stepper.buffers).mark_synced(&Model::new(&mut self.learner.model()))
+        (self.stepper.buffers).mark_synced(&Model::new(&mut self.learner.model()))
     }
 
     /// Gives the Learner what was written into `model`, a clone of the Learner's own. The only way
@@ -167,9 +95,4 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         }
         Ok(())
     }
-}
-
-/// A weight that is not positive is passed on as it is, for the step to accept or refuse.
-fn fraction(weight: f64, total: f64) -> f64 {
-    if weight > 0.0 { weight / total } else { weight }
 }

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 
 use super::compare::hash_values;
 use super::{Entry, Inventory};
-use crate::{HostGroup, Result};
+use crate::Result;
 
 /// For each buffer, what tells it from other values. Other entries have `None`.
 #[derive(Default, PartialEq)]
@@ -98,19 +98,11 @@ impl Changes {
         &self.0
     }
 
-    /// Adds the entries in another rank's [`as_bytes`](Self::as_bytes).
-    pub(crate) fn merge(&mut self, bytes: &[u8]) {
-        self.0
-            .iter_mut()
-            .zip(bytes)
-            .for_each(|(own, other)| *own |= other);
-    }
-
-    /// Adds the entries of all other ranks, which make this call too.
-    pub(crate) fn merge_all(&mut self, peers: &HostGroup) -> Result<()> {
-        let all = peers.all_gather(&self.0)?;
-        all.chunks(self.0.len()).for_each(|other| self.merge(other));
-        Ok(())
+    /// Adds the entries in the ranks' [`as_bytes`](Self::as_bytes).
+    pub(crate) fn merge(&mut self, ranks: &[Vec<u8>]) {
+        for (index, own) in self.0.iter_mut().enumerate() {
+            *own = ranks.iter().fold(*own, |bits, other| bits | other[index]);
+        }
     }
 
     pub(crate) fn contains(&self, index: usize) -> bool {

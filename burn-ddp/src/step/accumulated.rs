@@ -1,7 +1,6 @@
 //! What a step keeps of its earlier micro-batches.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
@@ -9,43 +8,8 @@ use burn::prelude::*;
 use crate::params::Inventory;
 use crate::tensor::scaled;
 
-/// Where the stepper stands.
-pub(super) enum Phase {
-    BetweenSteps,
-    InStep {
-        /// The model as the step found it, to go back to if the step fails.
-        before: Arc<Inventory>,
-        accumulated: Accumulated,
-    },
-}
-
-impl Phase {
-    /// Enters a step that finds the model as in `inventory`, unless one is under way.
-    pub(super) fn enter(&mut self, inventory: &Arc<Inventory>) -> &mut Accumulated {
-        match self {
-            Self::InStep { accumulated, .. } => accumulated,
-            Self::BetweenSteps => {
-                let (before, accumulated) = (inventory.clone(), Accumulated::default());
-                *self = Self::InStep {
-                    before,
-                    accumulated,
-                };
-                self.enter(inventory)
-            }
-        }
-    }
-
-    /// The number and the weight of the step's micro-batches so far.
-    pub(super) fn so_far(&self) -> (u64, f64) {
-        match self {
-            Self::BetweenSteps => (0, 0.0),
-            Self::InStep { accumulated, .. } => (accumulated.micro_batches, accumulated.weight),
-        }
-    }
-}
-
 #[derive(Debug, Default)]
-pub(super) struct Accumulated {
+pub(crate) struct Accumulated {
     pub(super) micro_batches: u64,
     pub(super) weight: f64,
     /// As the taps caught them, before any clipping: one set for each `backward()` of a micro-batch.

@@ -88,7 +88,7 @@ impl Active {
         let is_checked_anyway = self.is_last && group.is_same(&self.group);
         if !is_checked_anyway && !groups.iter().any(|other| other.is_same(group)) {
             groups.push(group.clone());
-            self.group.queue().synchronize_with(&group.queue());
+            self.group.queue().synchronize_with(group);
         }
     }
 

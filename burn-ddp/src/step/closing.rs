@@ -6,10 +6,10 @@ use std::collections::HashMap;
 use burn::optim::GradientsParams;
 
 use super::Active;
-use super::accumulated::Accumulated;
-use super::announcements::{Announcements, Intent};
+use super::announcements::{Announcement, Announcements, Intent};
+use super::buffers::BufferSync;
 use super::exchange::{Exchange, Reducer};
-use crate::params::Changes;
+use crate::params::{AnyModel, Changes};
 use crate::tensor::{scaled, sum};
 use crate::{Error, ReduceOp, Result};
 
@@ -24,27 +24,49 @@ pub(super) struct Closing {
 }
 
 impl Closing {
-    /// Afterwards `gradients` are the step's, and `changes` holds the buffers that changed on any
-    /// rank. Every rank makes this call.
+    /// Afterwards `gradients` are the step's, and the buffers of `model` are equal on all ranks.
     pub(super) fn close(
-        &mut self,
+        mut self,
         active: &Active,
+        buffers: &mut BufferSync,
+        model: &mut dyn AnyModel,
         gradients: &mut GradientsParams,
-        changes: &mut Changes,
-    ) -> Result<()> {
-        let announcements = self.agree_on_end(active, changes)?;
-        announcements.merge_into(changes);
-        (self.reducer.step.meter).set_slowest_rank(announcements.slowest_rank());
-        match announcements.first_with(Intent::EndAndRepair) {
-            Some(_) => self.repair(gradients),
-            None => Ok(()),
-        }
+    ) -> Result<Reducer> {
+        let step = &self.reducer.step;
+        let (meter, entries, source) = (
+            step.meter.clone(),
+            &step.inventory.entries,
+            step.weights.source(),
+        );
+        let has_buffers = entries.iter().any(|entry| !entry.trainable);
+        let inventory = has_buffers.then(|| model.inventory()).transpose()?;
+        let mut changes = match &inventory {
+            Some(inventory) => buffers.changes(inventory)?,
+            None => Changes::none(entries.len()),
+        };
+        meter.waiting(|| {
+            let enqueued = match inventory.as_ref().filter(|_| self.reducer.ran_everywhere()) {
+                Some(inventory) => buffers.enqueue_usual(source, inventory)?,
+                None => None,
+            };
+            let all = self.agree_on_end(active, &changes)?;
+            changes.merge(&all.1);
+            meter.set_slowest_rank(all.slowest_rank());
+            if all.first_with(Intent::EndAndRepair).is_some() {
+                self.repair(gradients)?;
+            }
+            if let Some(inventory) = &inventory {
+                buffers.sync(source, model, inventory, &changes, enqueued)?;
+                buffers.remember(inventory, changes);
+            }
+            Ok(self.reducer)
+        })
     }
 
     /// Announces the end until all ranks do, and meanwhile follows the others' exchanges.
     fn agree_on_end(&mut self, active: &Active, changes: &Changes) -> Result<Announcements> {
         let (group, number) = (self.reducer.step.group.clone(), self.reducer.step.number);
-        let worked = self.reducer.step.meter.worked();
+        let microseconds_worked = self.reducer.step.meter.worked().as_micros() as u64;
         let mut followed = match self.backwards {
             0 => self.follow_first_exchange()?,
             _ => 0,
@@ -58,8 +80,12 @@ impl Closing {
                 (false, true) => (Intent::EndAndRepair, group.queue().seal()?),
                 (false, false) => (Intent::End, group.queue().seal()?),
             };
-            let all =
-                Announcements::gather(group.host(), number, intent, worked, calls.hash(), changes)?;
+            let own = Announcement {
+                intent: intent as u8,
+                microseconds_worked,
+                calls: calls.hash(),
+            };
+            let all = own.send(group.host(), number, changes)?;
             match all.first_with(Intent::Backward) {
                 Some(ahead) if self.backwards > 0 => {
                     return Err(Error::Usage(format!(
@@ -91,13 +117,11 @@ impl Closing {
     /// did. Returns the number of exchanges that there were: 0 or 1.
     fn follow_first_exchange(&mut self) -> Result<usize> {
         let reducer = &mut self.reducer;
-        let before = (
-            reducer.accumulated.caught.clone(),
-            reducer.hook_state.clone(),
-        );
+        let caught = reducer.accumulated.caught.clone();
+        let hook_state = reducer.hook_state.clone();
         Exchange::follow(reducer, 0, &self.first_uses)?;
         if reducer.ran.is_empty() {
-            (reducer.accumulated.caught, reducer.hook_state) = before;
+            (reducer.accumulated.caught, reducer.hook_state) = (caught, hook_state);
         }
         Ok(usize::from(!reducer.ran.is_empty()))
     }
@@ -107,14 +131,15 @@ impl Closing {
     /// It is taken when a gradient bypassed the taps, or when a rank ran no backward. Either way
     /// the ranks may have clipped different values inside the step, so every gradient is sent again.
     fn repair(&mut self, gradients: &mut GradientsParams) -> Result<()> {
-        let Accumulated {
-            caught,
-            bypassed: mut earlier,
-            ..
-        } = std::mem::take(&mut self.reducer.accumulated);
+        let accumulated = std::mem::take(&mut self.reducer.accumulated);
+        let mut earlier = accumulated.bypassed;
         let Reducer { step, ran, .. } = &self.reducer;
         let (rank, weights, entries) = (step.group.rank(), &step.weights, &step.inventory.entries);
-        for unsent in caught.into_iter().filter(|sums| !sums.is_empty()) {
+        for unsent in accumulated
+            .caught
+            .into_iter()
+            .filter(|sums| !sums.is_empty())
+        {
             if !ran.is_empty() {
                 return Err(Error::Usage(format!(
                     "rank {rank}: an earlier micro-batch of step {} called `backward()` more often \
@@ -127,7 +152,10 @@ impl Closing {
         // All gradients of a rank that ran no backward are local, whatever the others' are.
         let is_bypassed = |it: &bool| u8::from(*it && self.backwards > 0);
         let mut bypassed: Vec<u8> = self.bypassed.iter().map(is_bypassed).collect();
-        let peers = step.group.host().labelled("late gradients");
+        let peers = step
+            .group
+            .host()
+            .labelled("gradients that bypassed the taps");
         peers.all_reduce(&mut bypassed, ReduceOp::Max)?;
 
         // Clones of a parameter share its id, under which Burn keeps the last one's gradient.
@@ -144,10 +172,8 @@ impl Closing {
             let returned = entry.tensor.remove_gradient(gradients, entry.id);
             let returned = returned.filter(|_| factor > 0.0);
             let returned = returned.map(|gradient| scaled(gradient.cast(entry.dtype), factor));
-            terms[index] = sum(
-                returned,
-                earlier.take(index, |weight| weights.factor(weight)),
-            );
+            let earlier = earlier.take(index, |weight| weights.factor(weight));
+            terms[index] = sum(returned, earlier);
         }
         for (entry, sum) in entries.iter().zip(step.strategy.sum_again(step, terms)?) {
             if let Some(sum) = sum {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use burn::prelude::*;
 
 use super::accumulated::{Accumulated, WeightedSums};
-use super::announcements::Announcements;
+use super::announcements::{Announcement, Announcements};
 use super::plan::Plan;
 use super::usage::Usage;
 use super::{GradBucket, HookState, Planner, Route, Step};
@@ -76,12 +76,10 @@ impl Exchange {
     /// Opens the exchange of this rank's own backward number `backward`.
     pub(super) fn open(reducer: &mut Reducer, backward: usize, first_uses: &[u32]) -> Result<Self> {
         // Every rank takes part in the first exchange unasked.
-        let announcement = (backward > 0).then(|| Announcements::of_backward(&reducer.step));
-        let exchange = Self::new(reducer, backward, first_uses)?;
-        Ok(Self {
-            announcement,
-            ..exchange
-        })
+        let announcement = (backward > 0).then(|| Announcement::start_backward(&reducer.step));
+        let mut exchange = Self::new(reducer, backward, first_uses)?;
+        exchange.announcement = announcement;
+        Ok(exchange)
     }
 
     /// Takes part in the exchange of a backward that only other ranks run.

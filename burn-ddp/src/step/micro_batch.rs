@@ -191,11 +191,12 @@ impl MicroBatch {
         })
     }
 
-    pub(super) fn reducer(&self) -> Option<&Reducer> {
-        match &self.state {
-            State::Computing(reducer) | State::Exchanging(reducer, _) => Some(reducer),
-            _ => None,
-        }
+    /// The rank whose buffers all take, once nothing but the step's end can follow on any.
+    pub(super) fn buffer_source(&self) -> Option<usize> {
+        let (State::Computing(reducer) | State::Exchanging(reducer, _)) = &self.state else {
+            return None;
+        };
+        (reducer.ran_everywhere()).then(|| reducer.step.weights.source())
     }
 
     /// Ends the micro-batch, whose closure returned `gradients`. Also gives the first entry whose

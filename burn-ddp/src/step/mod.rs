@@ -2,7 +2,7 @@
 //!
 //! All strategies share this. The [`Stepper`] takes each micro-batch through three stages:
 //!
-//! 1. Before the last micro-batch of a step, the ranks exchange their [`Openings`].
+//! 1. Before the last micro-batch of a step, the ranks agree on its weights, in [`opening`].
 //! 2. The user's closure runs, and backward drives a [`MicroBatch`](micro_batch::MicroBatch).
 //! 3. After the last micro-batch, the ranks agree that the step is over, in [`closing`].
 
@@ -27,11 +27,11 @@ use std::sync::Arc;
 
 pub(crate) use active::Active;
 pub use bucket::{BucketParam, GradBucket};
-pub(crate) use opening::{Opening, Openings};
+pub(crate) use opening::Opening;
 pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
-pub(crate) use stepper::{Place, Stepper};
+pub(crate) use stepper::{Phase, Place, Stepper};
 pub use strategy::HookState;
-pub(crate) use strategy::{Hardware, Route, Strategy};
+pub(crate) use strategy::{Route, Strategy};
 use weights::BatchWeights;
 
 use crate::ProcessGroup;
@@ -47,6 +47,7 @@ pub(crate) struct Step {
     pub(crate) weights: BatchWeights,
     /// Whether any rank computes on a GPU.
     pub(crate) on_gpu: bool,
+    timeline_writer: Option<usize>,
     strategy: Arc<dyn Strategy>,
     meter: Arc<Meter>,
 }

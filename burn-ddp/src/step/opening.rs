@@ -1,103 +1,134 @@
-//! The one small message that ranks exchange before a step, and what follows from it.
+//! The start of a step: the ranks exchange one small message, and bring their models in line.
+
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::BatchWeights;
-use crate::params::{Inventory, compare_layouts};
-use crate::{Error, HostGroup, ProcessGroup, Result};
+use super::exchange::Reducer;
+use super::{BatchWeights, Step, Stepper};
+use crate::comm::gather_plain;
+use crate::params::{AnyModel, Changes, Inventory, compare_layouts};
+use crate::tensor::launches_kernels;
+use crate::{Batch, Error, Result};
 
 /// What one rank says. It travels as it lies in memory, so its booleans are bytes.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Opening {
-    pub(super) layout: u64,
+    layout: u64,
     /// A hash of the sampler that made the batch, or 0.
-    pub(super) sampler: u64,
-    pub(super) total_weight: f64,
-    pub(super) last_weight: f64,
-    pub(super) got_signal: u8,
-    pub(super) sees_joiner: u8,
-    pub(super) changed_a_buffer: u8,
-    pub(super) wants_timeline: u8,
-    pub(super) on_gpu: u8,
-    pub(super) accumulates: u8,
-    pub(super) padding: [u8; 2],
+    sampler: u64,
+    pub(crate) total_weight: f64,
+    pub(crate) last_weight: f64,
+    got_signal: u8,
+    sees_joiner: u8,
+    changed_a_buffer: u8,
+    wants_timeline: u8,
+    on_gpu: u8,
+    accumulates: u8,
+    padding: [u8; 2],
 }
 
 impl Opening {
-    /// Adds the step's last batch, which follows others of `earlier_weight` in all.
-    pub(crate) fn with_batch(self, sampler: Option<u64>, earlier_weight: f64, weight: f64) -> Self {
+    /// All but what depends on the batch. `changes` are those of this rank's buffers.
+    pub(crate) fn of(stepper: &Stepper, inventory: &Inventory, changes: &Changes) -> Self {
         Self {
-            sampler: sampler.unwrap_or(0),
-            total_weight: earlier_weight + weight,
-            last_weight: weight,
-            ..self
+            layout: inventory.layout,
+            got_signal: stepper.got_signal().into(),
+            sees_joiner: stepper.group.host().has_waiting_joiners().into(),
+            changed_a_buffer: (!changes.is_empty()).into(),
+            wants_timeline: stepper.meter.wants_timeline().into(),
+            on_gpu: launches_kernels(&stepper.device).into(),
+            accumulates: (stepper.phase.so_far().0 > 0).into(),
+            ..Self::zeroed()
         }
     }
 }
 
-/// Every rank's opening, by rank.
-pub(crate) struct Openings(pub(crate) Vec<Opening>);
+/// Opens the step whose last micro-batch is `batch`. `scale` and `openings` are its
+/// [`Place`](super::Place)'s. Every rank makes this call.
+pub(super) fn open<T>(
+    stepper: &mut Stepper,
+    model: &mut dyn AnyModel,
+    mut inventory: Inventory,
+    batch: &Batch<T>,
+    (scale, openings): (f64, Option<Vec<Opening>>),
+) -> Result<Reducer> {
+    let (group, number) = (stepper.group.clone(), stepper.progress.steps);
+    let mut changes = stepper.buffers.changes(&inventory)?;
+    // The seed tells two wrapped models apart.
+    let name = stepper.progress.seed as u16;
+    let peers = (group.host()).labelled(format!("start of step {number} of model {name:04x}"));
+    let own = Opening {
+        sampler: batch.sampler_hash(group.world_size()).unwrap_or(0),
+        total_weight: stepper.phase.so_far().1 + batch.weight(),
+        last_weight: batch.weight(),
+        ..Opening::of(stepper, &inventory, &changes)
+    };
+    let all = match openings {
+        Some(all) => all,
+        None => gather_plain::<_, u8>(&peers, own, &[])?.0,
+    };
+    let first_with = |flag: fn(&Opening) -> u8| all.iter().position(|rank| flag(rank) == 1);
 
-impl Openings {
-    pub(super) fn gather(peers: &HostGroup, own: Opening) -> Result<Self> {
-        let all = peers.all_gather(bytemuck::bytes_of(&own))?;
-        Ok(Self(bytemuck::pod_collect_to_vec(&all)))
+    if let Some(rank) = first_with(|rank| rank.got_signal) {
+        return Err(Error::Stopped { rank });
     }
-
-    pub(super) fn any(&self, flag: fn(&Opening) -> u8) -> bool {
-        self.first(flag).is_some()
+    if first_with(|rank| rank.sees_joiner).is_some() {
+        return Err(Error::Joining);
     }
-
-    pub(super) fn all(&self, flag: fn(&Opening) -> u8) -> bool {
-        self.0.iter().all(|rank| flag(rank) == 1)
+    if all.iter().any(|rank| rank.layout != inventory.layout) {
+        compare_layouts(&group, &inventory)?;
     }
-
-    fn first(&self, flag: fn(&Opening) -> u8) -> Option<usize> {
-        self.0.iter().position(|rank| flag(rank) == 1)
+    ensure_one_sampler(&all)?;
+    let weights = BatchWeights {
+        totals: all.iter().map(|rank| rank.total_weight).collect(),
+        lasts: all.iter().map(|rank| rank.last_weight).collect(),
+        scale,
+    };
+    let is_check_due = stepper.config.is_check_due(number);
+    if first_with(|rank| rank.changed_a_buffer).is_some() {
+        changes.merge(&gather_plain(&peers, (), changes.as_bytes())?.1);
+        // An enqueued call may give garbage until the step has checked it. That is safe if nothing
+        // compares the values, and an earlier micro-batch has left a model to go back to.
+        let may_enqueue = !is_check_due && all.iter().all(|rank| rank.accumulates == 1);
+        let (buffers, source) = (&mut stepper.buffers, weights.source());
+        let enqueued = may_enqueue.then(|| buffers.enqueue(source, &inventory, changes.clone()));
+        buffers.sync(source, model, &inventory, &changes, enqueued.transpose()?)?;
+        inventory = model.inventory()?;
     }
-
-    pub(super) fn timeline_writer(&self) -> Option<usize> {
-        self.first(|rank| rank.wants_timeline)
+    let strategy = stepper.strategy.clone();
+    if is_check_due {
+        inventory = strategy.check(model, inventory, number, stepper.mixed_hardware)?;
     }
+    let inventory = Arc::new(inventory);
+    Ok(Reducer {
+        accumulated: stepper.phase.enter(&inventory),
+        planner: stepper.progress.planner.clone(),
+        hook_state: stepper.progress.hook_state.clone(),
+        ran: Vec::new(),
+        step: Step {
+            number,
+            group,
+            inventory,
+            weights,
+            on_gpu: first_with(|rank| rank.on_gpu).is_some(),
+            timeline_writer: first_with(|rank| rank.wants_timeline),
+            strategy,
+            meter: stepper.meter.clone(),
+        },
+    })
+}
 
-    pub(super) fn weights(&self, scale: f64) -> BatchWeights {
-        BatchWeights {
-            totals: self.0.iter().map(|rank| rank.total_weight).collect(),
-            lasts: self.0.iter().map(|rank| rank.last_weight).collect(),
-            scale,
-        }
-    }
-
-    /// Every rank makes this call, and all get the same error.
-    pub(super) fn ensure_step_can_begin(
-        &self,
-        group: &ProcessGroup,
-        inventory: &Inventory,
-    ) -> Result<()> {
-        if let Some(rank) = self.first(|rank| rank.got_signal) {
-            return Err(Error::Stopped { rank });
-        }
-        if self.any(|rank| rank.sees_joiner) {
-            return Err(Error::Joining);
-        }
-        if self.0.iter().any(|rank| rank.layout != inventory.layout) {
-            compare_layouts(group, inventory)?;
-        }
-        self.ensure_one_sampler()
-    }
-
-    /// Samplers that differ would repeat some items and drop others.
-    fn ensure_one_sampler(&self) -> Result<()> {
-        let all = &self.0;
-        let mut sampled = (0..all.len()).filter(|&rank| all[rank].sampler != 0);
-        let first = sampled.next().unwrap_or(0);
-        match sampled.find(|&rank| all[rank].sampler != all[first].sampler) {
-            None => Ok(()),
-            Some(other) => Err(Error::Mismatch(format!(
-                "the samplers of rank {first} and rank {other} differ: give all ranks the same \
-                 length, batch size and seed; the sampler shards by itself"
-            ))),
-        }
+/// Samplers that differ would repeat some items and drop others.
+fn ensure_one_sampler(all: &[Opening]) -> Result<()> {
+    let mut sampled = (0..all.len()).filter(|&rank| all[rank].sampler != 0);
+    let first = sampled.next().unwrap_or(0);
+    match sampled.find(|&rank| all[rank].sampler != all[first].sampler) {
+        None => Ok(()),
+        Some(other) => Err(Error::Mismatch(format!(
+            "the samplers of rank {first} and rank {other} differ: give all ranks the same length, \
+             batch size and seed; the sampler shards by itself"
+        ))),
     }
 }

@@ -18,13 +18,13 @@ pub(crate) trait Strategy: Send + Sync {
     fn distribute(&self, model: &mut dyn AnyModel, inventory: &Inventory) -> Result<()>;
 
     /// Fails unless the ranks' models agree after `steps` steps. Takes the inventory of `model`,
-    /// and returns the one that it has afterwards.
+    /// and returns the one that it has afterwards. Ranks on `mixed_hardware` round differently.
     fn check(
         &self,
         model: &mut dyn AnyModel,
         inventory: Inventory,
         steps: u64,
-        hardware: Hardware,
+        mixed_hardware: bool,
     ) -> Result<Inventory>;
 
     /// Whether one rank alone gets plain Burn's gradients, and so needs no taps.
@@ -54,14 +54,6 @@ pub(crate) enum Route {
     Send(Collective, Tensor<1>),
     /// These are the gradients for this rank's optimizer.
     Done(Tensor<1>),
-}
-
-/// Whether the ranks round alike.
-#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(crate) enum Hardware {
-    Same,
-    /// Their optimizers drift apart, though they get the same gradients.
-    Mixed,
 }
 
 /// Tensors that a hook keeps between steps. They are saved with checkpoints, rolled back when a

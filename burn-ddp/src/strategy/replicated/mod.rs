@@ -11,7 +11,7 @@ pub(crate) use hooks::built_in_hook;
 pub use hooks::{CommHook, Reduction};
 
 use crate::params::{AnyModel, Entry, Inventory, broadcast, differences};
-use crate::step::{Bucketing, Hardware, Route, Step, Strategy};
+use crate::step::{Bucketing, Route, Step, Strategy};
 use crate::support::lock;
 use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack};
 use crate::{
@@ -54,12 +54,12 @@ impl Strategy for Replicated {
         model: &mut dyn AnyModel,
         mut inventory: Inventory,
         steps: u64,
-        hardware: Hardware,
+        mixed_hardware: bool,
     ) -> Result<Inventory> {
         if self.group.world_size() == 1 {
             return Ok(inventory);
         }
-        if hardware == Hardware::Mixed {
+        if mixed_hardware {
             let is_trainable = |index: usize| inventory.entries[index].trainable;
             broadcast(&self.group, model, &inventory, 0, is_trainable)?;
             inventory = model.inventory()?;

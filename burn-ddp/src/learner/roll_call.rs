@@ -1,0 +1,62 @@
+//! What the ranks tell each other before each step: their batches, and whether one has to stop.
+
+use burn::train::LearnerModel;
+
+use super::trainer::{Input, Trainer};
+use crate::comm::gather_plain;
+use crate::params::Inventory;
+use crate::step::Opening;
+use crate::{Batch, Position, Result};
+
+pub(super) struct RollCall {
+    /// The items and the weight of each micro-batch, over all ranks. None are left at the end of
+    /// the data.
+    pub(super) totals: Vec<(usize, f64)>,
+    /// Those of the step, which saves it a round trip.
+    pub(super) openings: Option<Vec<Opening>>,
+}
+
+impl RollCall {
+    /// `own` are this rank's batches, each with its items, for a step of at most `micro_batches`.
+    /// All ranks get `None` if any `must_stop`.
+    pub(super) fn take<M: LearnerModel>(
+        trainer: &Trainer<M>,
+        Position { epoch, item }: Position,
+        (own, micro_batches): (&[(Batch<Input<M>>, usize)], usize),
+        must_stop: bool,
+    ) -> Result<Option<Self>> {
+        let mut counts = Vec::from_iter(
+            own.iter()
+                .flat_map(|(it, items)| [*items as f64, it.weight()]),
+        );
+        counts.resize(2 * micro_batches, 0.0);
+        counts.push(f64::from(must_stop));
+        let stepper = &trainer.stepper;
+        let (mut openings, all) = stepper.group.report(stepper.meter.waiting(|| {
+            if stepper.is_alone() {
+                return Ok((Vec::new(), vec![counts]));
+            }
+            let inventory = Inventory::of(&trainer.learner.model())?;
+            let opening = Opening::of(stepper, &inventory, &stepper.buffers.changes(&inventory)?);
+            let label = format!("roll call at item {item} of epoch {}", epoch + 1);
+            gather_plain(&stepper.group.host().labelled(label), opening, &counts)
+        }))?;
+
+        let total = |at: usize| all.iter().map(|counts| counts[at]).sum::<f64>();
+        if total(2 * micro_batches) > 0.0 {
+            return Ok(None);
+        }
+        let totals: Vec<(usize, f64)> = (0..micro_batches)
+            .map(|index| (total(2 * index) as usize, total(2 * index + 1)))
+            .take_while(|(items, _)| *items > 0)
+            .collect();
+        // Earlier micro-batches would change buffers, and so make the openings out of date.
+        let are_valid = totals.len() == 1 && !openings.is_empty();
+        for (opening, counts) in openings.iter_mut().zip(&all).filter(|_| are_valid) {
+            let batch = Batch::new((), counts[1]).weighed_by(|()| counts[1] / totals[0].1);
+            (opening.total_weight, opening.last_weight) = (batch.weight(), batch.weight());
+        }
+        let openings = are_valid.then_some(openings);
+        Ok(Some(Self { totals, openings }))
+    }
+}
