@@ -170,7 +170,7 @@ pub(crate) fn start(
     let hook = hook.or_else(|| built_in_hook(config.compression));
     let strategy = Replicated::new(group, &config, hook);
     let mut stepper = Stepper::new(group, config, device, Arc::new(strategy))?;
-    elastic::start(&mut stepper, model, &inventory)?;
+    elastic::start(&mut stepper, model, inventory)?;
     Ok(stepper)
 }
 

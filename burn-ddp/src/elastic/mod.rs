@@ -15,19 +15,15 @@ use crate::step::{Phase, Stepper};
 use crate::tensor::arithmetic;
 use crate::{DdpConfig, Error, Result};
 
-/// Starts all ranks from one model, whose inventory this is. A joiner waits for [`recover`].
-pub(crate) fn start(
-    stepper: &mut Stepper,
-    model: &mut dyn AnyModel,
-    inventory: &Inventory,
-) -> Result<()> {
-    if !stepper.group.is_joining() {
-        match agree_on_start(stepper, model, inventory) {
-            Err(error) if can_recover(&stepper.group, &error) => {
-                stepper.phase = Phase::Starting(error)
-            }
-            agreed => agreed?,
+/// Starts all ranks from one `model`, whose inventory is `now`. A joiner waits for [`recover`].
+pub(crate) fn start(stepper: &mut Stepper, model: &mut dyn AnyModel, now: Inventory) -> Result<()> {
+    if !stepper.group.is_joining()
+        && let Err(error) = agree_on_start(stepper, model, &now)
+    {
+        if !can_recover(&stepper.group, &error) {
+            return Err(error);
         }
+        stepper.phase = Phase::Starting(error);
     }
     Ok(())
 }
@@ -35,14 +31,11 @@ pub(crate) fn start(
 /// Fails unless the ranks' models agree. Every rank makes this call.
 pub(crate) fn check(stepper: &Stepper, model: &mut dyn AnyModel) -> Result<()> {
     stepper.ensure_started()?;
-    let (group, steps) = (&stepper.group, stepper.progress.steps);
+    let group = &stepper.group;
     group.queue().synchronize()?;
     group.report(model.inventory().and_then(|inventory| {
         compare_layouts(group, &inventory)?;
-        (stepper
-            .strategy
-            .check(model, inventory, steps, stepper.mixed_hardware))
-        .map(drop)
+        stepper.strategy.check(stepper, model, inventory)
     }))
 }
 
@@ -58,11 +51,7 @@ pub(crate) fn finish(stepper: &Stepper) -> Result<()> {
     Ok(())
 }
 
-fn agree_on_start(
-    stepper: &mut Stepper,
-    model: &mut dyn AnyModel,
-    inventory: &Inventory,
-) -> Result<()> {
+fn agree_on_start(stepper: &mut Stepper, model: &mut dyn AnyModel, now: &Inventory) -> Result<()> {
     let own = (Setup::of(stepper), stepper.progress.seed);
     let all = gather(stepper.group.host(), "settings", &own)?;
     let (setups, seeds): (Vec<Setup>, Vec<u64>) = all.into_iter().unzip();
@@ -70,11 +59,11 @@ fn agree_on_start(
     stepper.mixed_hardware = Setup::is_mixed(&setups);
     stepper.progress.seed = seeds[0];
 
-    compare_layouts(&stepper.group, inventory)?;
-    stepper.strategy.distribute(model, inventory)?;
+    compare_layouts(&stepper.group, now)?;
+    stepper.strategy.distribute(model, now)?;
     stepper.buffers.mark_synced(model)?;
     if !stepper.config.broadcast_at_start {
-        stepper.buffers.find_unsynced(inventory)?;
+        stepper.buffers.find_unsynced(now)?;
     }
     stepper.reseed_between_steps();
     Ok(())

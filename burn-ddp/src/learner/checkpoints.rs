@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
-use std::{fmt, fs};
+use std::{fmt, fs, iter};
 
 use burn::tensor::Bytes;
 use burn::train::checkpoint::{Checkpointer, CheckpointerError};
@@ -24,7 +24,7 @@ use crate::{Error, Position, Result};
 pub(super) const MANIFEST_VERSION: u32 = 1;
 /// Starts the name of a checkpoint taken within an epoch. Others are named by their epoch.
 const STEP_PREFIX: &str = "step-";
-/// Stands in while the newest checkpoint is replaced by one of the same name.
+/// The name of a second copy, which exists while the newest checkpoint is being overwritten.
 const SPARE: &str = "step-spare";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -93,10 +93,7 @@ impl Checkpoints {
 
     pub(super) fn find(&self, resume: Resume) -> Option<Found> {
         match resume {
-            Resume::Latest => self
-                .complete()
-                .into_iter()
-                .max_by_key(|found| found.saved_at),
+            Resume::Latest => self.complete().into_iter().max_by_key(|it| it.saved_at),
             // Plain Burn's checkpoints have no manifest.
             Resume::Epoch(epoch) => self.has_records(&epoch.to_string()).then(|| Found {
                 name: epoch.to_string(),
@@ -122,19 +119,15 @@ impl Checkpoints {
 
     pub(super) fn missing(&self, epoch: usize) -> Error {
         let [path, ..] = self.record_paths(&epoch.to_string());
-        let names: BTreeSet<_> = self
-            .complete()
-            .into_iter()
-            .map(|found| found.name)
-            .collect();
+        let names = BTreeSet::from_iter(self.complete().into_iter().map(|found| found.name));
         let cause = format!(
             "no rank has all the files of that epoch; this one has the checkpoints {names:?}"
         );
-        problem("find", &path, cause)
+        cannot("find", &path)(cause)
     }
 
     pub(super) fn unloadable(&self, name: &str, cause: Error) -> Error {
-        problem("load", &self.directory.join(format!("*-{name}.bpk")), cause)
+        cannot("load", &self.directory.join(format!("*-{name}.bpk")))(cause)
     }
 
     /// The number of finished epochs in the newest checkpoint.
@@ -146,27 +139,26 @@ impl Checkpoints {
         let [model, optim, scheduler] = self.record_paths(name).map(|path| {
             fs::read(&path)
                 .map(Bytes::from_bytes_vec)
-                .map_err(|error| problem("read", &path, error))
+                .map_err(cannot("read", &path))
         });
         let records = Records([model?, optim?, scheduler?]);
         let path = self.manifest_path(name);
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((records, None)),
-            bytes => bytes.map_err(|error| problem("read", &path, error))?,
+            bytes => bytes.map_err(cannot("read", &path))?,
         };
-        let heading: Heading = decode(&bytes).map_err(|error| problem("read", &path, error))?;
+        let heading: Heading = decode(&bytes).map_err(cannot("read", &path))?;
         if heading.version > MANIFEST_VERSION {
-            return Err(problem("read", &path, "a newer burn-ddp wrote it; upgrade"));
+            return Err(cannot("read", &path)("a newer burn-ddp wrote it; upgrade"));
         }
-        let manifest = decode(&bytes).map_err(|error| problem("read", &path, error))?;
+        let manifest = decode(&bytes).map_err(cannot("read", &path))?;
         Ok((records, Some(manifest)))
     }
 
     /// Gets ready for the records of `epoch`, which arrive only if Burn's strategy saves it.
     pub(super) fn expect_epoch(&self, epoch: usize, manifest: Manifest) {
-        lock(&self.state)
-            .expected
-            .insert(epoch, (manifest, PartialRecords::default()));
+        let expected = (manifest, PartialRecords::default());
+        lock(&self.state).expected.insert(epoch, expected);
     }
 
     pub(super) fn write_step(&self, records: &Records, manifest: &Manifest) -> Result<()> {
@@ -181,8 +173,7 @@ impl Checkpoints {
         records: &Records,
         manifest: &Manifest,
     ) -> Result<()> {
-        fs::create_dir_all(&self.directory)
-            .map_err(|error| problem("create", &self.directory, error))?;
+        fs::create_dir_all(&self.directory).map_err(cannot("create", &self.directory))?;
         self.remove_partials_before(manifest.saved_at);
         let newest = self.find(Resume::Latest);
         if newest.is_some_and(|found| found.name == name) {
@@ -197,28 +188,21 @@ impl Checkpoints {
     fn write_files(&self, name: &str, records: &Records, manifest: &Manifest) -> Result<()> {
         let saved_at = manifest.saved_at;
         let manifest = encode(manifest)?;
-        let contents = records
-            .0
-            .iter()
-            .map(|bytes| &bytes[..])
-            .chain([&manifest[..]]);
-        let paths = self
-            .record_paths(name)
-            .into_iter()
-            .chain([self.manifest_path(name)]);
+        let contents = (records.0.iter().map(|bytes| &bytes[..])).chain([&manifest[..]]);
+        let paths = (self.record_paths(name).into_iter()).chain([self.manifest_path(name)]);
         let mut written = Vec::new();
         for (index, (path, bytes)) in paths.zip(contents).enumerate() {
             let partial = self.directory.join(format!("partial-{saved_at}.{index}"));
-            write_durably(&partial, bytes).map_err(|error| problem("write", &partial, error))?;
+            write_durably(&partial, bytes).map_err(cannot("write", &partial))?;
             written.push((partial, path));
         }
         if let Some((partial, _)) = written.iter().find(|(partial, _)| !partial.exists()) {
-            return Err(problem("write", partial, "another rank has taken over"));
+            return Err(cannot("write", partial)("another rank has taken over"));
         }
         // Files of an earlier run by this name must never mix with the new ones.
         self.remove(name)?;
         for (partial, path) in written {
-            fs::rename(partial, &path).map_err(|error| problem("write", &path, error))?;
+            fs::rename(partial, &path).map_err(cannot("write", &path))?;
         }
         #[cfg(unix)]
         fs::File::open(&self.directory)
@@ -227,7 +211,7 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// They are from a first rank that was killed, or that froze and must not finish if it wakes.
+    /// Half-written files are from an earlier rank 0. If that only froze, it cannot finish without them.
     fn remove_partials_before(&self, saved_at: u64) {
         let files = fs::read_dir(&self.directory).into_iter().flatten();
         for path in files.flatten().map(|file| file.path()) {
@@ -242,26 +226,19 @@ impl Checkpoints {
     /// Deletes unwanted checkpoints and those of steps, except the newest of all.
     fn prune(&self, state: &mut State) -> Result<()> {
         let complete = self.complete();
-        let newest = complete
-            .iter()
-            .max_by_key(|found| found.saved_at)
-            .map(|found| &found.name);
-        let steps = complete
-            .iter()
-            .filter(|found| found.name.starts_with(STEP_PREFIX));
+        let newest = complete.iter().max_by_key(|found| found.saved_at);
+        let newest = newest.map(|found| &found.name);
+        let steps = (complete.iter()).filter(|found| found.name.starts_with(STEP_PREFIX));
         state.unwanted.extend(steps.map(|found| found.name.clone()));
         let mut to_delete = state.unwanted.extract_if(.., |name| Some(name) != newest);
         to_delete.try_for_each(|name| self.remove(&name))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        for path in [self.manifest_path(name)]
-            .into_iter()
-            .chain(self.record_paths(name))
-        {
+        for path in iter::once(self.manifest_path(name)).chain(self.record_paths(name)) {
             match fs::remove_file(&path) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    return Err(problem("delete", &path, error));
+                    return Err(cannot("delete", &path)(error));
                 }
                 _ => {}
             }
@@ -270,16 +247,11 @@ impl Checkpoints {
     }
 
     fn complete(&self) -> Vec<Found> {
-        let files = fs::read_dir(&self.directory)
-            .into_iter()
-            .flatten()
-            .flatten();
-        let found = files.filter_map(|file| {
+        let files = fs::read_dir(&self.directory).into_iter().flatten();
+        let found = files.flatten().filter_map(|file| {
             let file_name = file.file_name();
-            let name = file_name
-                .to_str()?
-                .strip_prefix("ddp-")?
-                .strip_suffix(".msgpack")?;
+            let name = file_name.to_str()?.strip_prefix("ddp-")?;
+            let name = name.strip_suffix(".msgpack")?;
             let heading: Heading = decode(&fs::read(file.path()).ok()?).ok()?;
             self.has_records(name).then(|| Found {
                 name: name.to_owned(),
@@ -342,11 +314,10 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()
 }
 
-fn problem(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
-    Error::State(format!(
-        "cannot {verb} the checkpoint file {}: {cause}",
-        path.display()
-    ))
+/// For `map_err`: says what could not be done to which file.
+fn cannot<E: fmt::Display>(verb: &str, path: &Path) -> impl FnOnce(E) -> Error {
+    let path = path.display();
+    move |cause| Error::State(format!("cannot {verb} the checkpoint file {path}: {cause}"))
 }
 
 fn for_burn(error: Error) -> CheckpointerError {

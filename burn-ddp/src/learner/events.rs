@@ -10,7 +10,7 @@ use burn::train::{
 
 use super::metrics::{Merged, Recorder};
 use crate::comm::gather;
-use crate::{Position, ProcessGroup, Result};
+use crate::{HostGroup, Position, Result};
 
 pub(super) struct Events<'a, M: LearnerModel> {
     pub(super) store: &'a EventStoreClient,
@@ -76,19 +76,13 @@ impl<'a, M: LearnerModel> Events<'a, M> {
         position: Position,
         total_items: usize,
     ) -> Progress {
-        let epoch_number = position.epoch + 1;
-        let wanted = Some((split.clone(), epoch_number));
+        let epoch = position.epoch + 1;
+        let wanted = Some((split.clone(), epoch));
         if self.open_split != wanted {
             self.abandon_split();
             self.interrupter.fail_on_error(match split {
-                Split::Train => self.processor.process_train(LearnerEvent::StartSplit {
-                    epoch_number,
-                    total_items,
-                }),
-                _ => self.processor.process_valid(LearnerEvent::StartSplit {
-                    epoch_number,
-                    total_items,
-                }),
+                Split::Train => self.processor.process_train(start(epoch, total_items)),
+                _ => self.processor.process_valid(start(epoch, total_items)),
             });
             (self.open_split, self.iteration) = (wanted, 0);
         }
@@ -99,15 +93,15 @@ impl<'a, M: LearnerModel> Events<'a, M> {
     }
 
     /// Ends `split`, and merges the ranks' metrics of it. Every rank makes this call.
-    pub(super) fn merge_split(
+    pub(super) fn merge(
         &mut self,
-        group: &ProcessGroup,
+        peers: &HostGroup,
         split: Split,
         epoch: usize,
     ) -> Result<Merged> {
         self.close_split();
         let own = self.recorder.tallies(&split, epoch);
-        let all = gather(group.host(), "metrics", &own)?;
+        let all = gather(peers, "metrics", &own)?;
         Ok(Merged::new(split, epoch, &all))
     }
 
@@ -136,5 +130,12 @@ impl<'a, M: LearnerModel> Events<'a, M> {
     pub(super) fn flush(&mut self) {
         self.interrupter.fail_on_error(self.processor.flush());
         self.recorder.wait_for(self.store);
+    }
+}
+
+fn start<T>(epoch_number: usize, total_items: usize) -> LearnerEvent<T> {
+    LearnerEvent::StartSplit {
+        epoch_number,
+        total_items,
     }
 }

@@ -1,7 +1,7 @@
 //! Agrees on how the ranks of a generation share the data.
 
 use burn::prelude::*;
-use burn::train::{InferenceStep, Learner, LearnerModel, TrainLoader, TrainStep, ValidLoader};
+use burn::train::{InferenceStep, LearnerModel, TrainLoader, TrainStep, ValidLoader};
 use serde::{Deserialize, Serialize};
 
 use super::shards::{Shard, ShardedLoader};
@@ -29,7 +29,7 @@ pub(super) struct DataSplit {
 /// Which loaders have been seen to differ in length. It is kept, because the ranks that are left
 /// after a failure may have shards of one length.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct LengthsDiffer {
+struct LengthsDiffer {
     train: bool,
     valid: bool,
 }
@@ -73,17 +73,12 @@ impl<M: LearnerModel> Loaders<M> {
     }
 
     /// Every rank makes this call.
-    pub(super) fn split(
-        &mut self,
-        wanted: Sharding,
-        position: Position,
-        learner: &Learner<M>,
-    ) -> Result<DataSplit> {
+    pub(super) fn split(&mut self, wanted: Sharding, epoch: usize, model: &M) -> Result<DataSplit> {
         let own = LoaderReport {
             sampler: self.train.sampler(),
             train_items: self.train.len(),
             valid_items: self.valid.len(),
-            passes: self.train.passes().max(position.epoch),
+            passes: self.train.passes().max(epoch),
             differ: self.differ,
         };
         let all = gather(self.group.host(), "data sets", &own)?;
@@ -91,13 +86,10 @@ impl<M: LearnerModel> Loaders<M> {
             self.differ.train |= other.differ.train || other.train_items != own.train_items;
             self.differ.valid |= other.differ.valid || other.valid_items != own.valid_items;
         }
+        let has_no_sampler = all.iter().all(|rank| rank.sampler.is_none());
         let sharding = match wanted {
-            Sharding::Auto
-                if self.differ.train && all.iter().all(|rank| rank.sampler.is_none()) =>
-            {
-                Sharding::AlreadySharded
-            }
-            Sharding::Auto if has_plain_batch_norm(&learner.model()) => Sharding::Interleaved,
+            Sharding::Auto if self.differ.train && has_no_sampler => Sharding::AlreadySharded,
+            Sharding::Auto if has_plain_batch_norm(model) => Sharding::Interleaved,
             Sharding::Auto => Sharding::Slices,
             chosen => chosen,
         };
@@ -126,10 +118,7 @@ fn ensure_same_training_data(all: &[LoaderReport]) -> Result<()> {
         Some(sampler) => format!("{sampler:?}"),
         None => format!("{} items", rank.train_items),
     };
-    match all
-        .iter()
-        .position(|rank| describe(rank) != describe(&all[0]))
-    {
+    match (all.iter()).position(|rank| describe(rank) != describe(&all[0])) {
         None => Ok(()),
         Some(rank) => Err(Error::Mismatch(format!(
             "the ranks' training loaders differ: rank 0 has {}, and rank {rank} has {}; give all \

@@ -40,22 +40,13 @@ impl ApplicationLoggerInstaller for ExperimentLog {
             .with_default(Level::INFO)
             .with_target("wgpu", Level::WARN);
         let to_terminal = Targets::new().with_target("burn_ddp", Level::WARN);
+        let file = fmt::layer().with_ansi(false).with_writer(file);
+        let terminal = fmt::layer().with_ansi(false).without_time();
         let installed = registry()
-            .with(
-                fmt::layer()
-                    .with_ansi(false)
-                    .with_writer(file)
-                    .with_filter(to_file),
-            )
-            .with(
-                fmt::layer()
-                    .with_ansi(false)
-                    .without_time()
-                    .with_writer(io::stderr)
-                    .with_filter(to_terminal),
-            )
+            .with(file.with_filter(to_file))
+            .with(terminal.with_writer(io::stderr).with_filter(to_terminal))
             .try_init();
-        // The program has a subscriber of its own, then, and that one gets everything.
+        // It fails if the program has a subscriber of its own, which then gets everything.
         drop(installed);
         Ok(())
     }

@@ -54,10 +54,17 @@ impl StandbyRenderer {
     }
 }
 
+/// A method that only passes its call on to the renderer that is shown, if one is.
+macro_rules! forward {
+    ($method:ident($($argument:ident: $type:ty),*)) => {
+        fn $method(&mut self, $($argument: $type),*) {
+            self.show(|renderer| renderer.$method($($argument),*));
+        }
+    };
+}
+
 impl MetricsRenderer for StandbyRenderer {
-    fn manual_close(&mut self) {
-        self.show(|renderer| renderer.manual_close());
-    }
+    forward!(manual_close());
 
     fn register_metric(&mut self, definition: MetricDefinition) {
         match &mut self.shown {
@@ -68,13 +75,8 @@ impl MetricsRenderer for StandbyRenderer {
 }
 
 impl MetricsRendererTraining for StandbyRenderer {
-    fn update_train(&mut self, state: MetricState) {
-        self.show(|renderer| renderer.update_train(state));
-    }
-
-    fn update_valid(&mut self, state: MetricState) {
-        self.show(|renderer| renderer.update_valid(state));
-    }
+    forward!(update_train(state: MetricState));
+    forward!(update_valid(state: MetricState));
 
     fn on_train_end(&mut self, summary: Option<LearnerSummary>) -> Result<(), Box<dyn Error>> {
         self.shown
@@ -104,28 +106,19 @@ impl TrainingProgressLogger for StandbyRenderer {
         self.split = Some((split.to_owned(), total_items));
     }
 
-    fn update_split(&mut self, items_processed: usize) {
-        self.show(|renderer| renderer.update_split(items_processed));
-    }
+    forward!(update_split(items_processed: usize));
 
     fn end_split(&mut self) {
         self.show(|renderer| renderer.end_split());
         self.split = None;
     }
 
-    fn end(&mut self) {
-        self.show(|renderer| renderer.end());
-    }
-
-    fn log_event_training(&mut self, event: String) {
-        self.show(|renderer| renderer.log_event_training(event));
-    }
+    forward!(end());
+    forward!(log_event_training(event: String));
 }
 
 impl MetricsRendererEvaluation for StandbyRenderer {
-    fn update_test(&mut self, name: EvaluationName, state: MetricState) {
-        self.show(|renderer| renderer.update_test(name, state));
-    }
+    forward!(update_test(name: EvaluationName, state: MetricState));
 
     fn on_test_end(&mut self, summary: Option<LearnerSummary>) -> Result<(), Box<dyn Error>> {
         self.shown
@@ -135,27 +128,10 @@ impl MetricsRendererEvaluation for StandbyRenderer {
 }
 
 impl EvaluationProgressLogger for StandbyRenderer {
-    fn start_global_progress(&mut self, total_tests: usize) {
-        self.show(|renderer| renderer.start_global_progress(total_tests));
-    }
-
-    fn start_test(&mut self, name: &str, total_items: usize) {
-        self.show(|renderer| renderer.start_test(name, total_items));
-    }
-
-    fn update_test_progress(&mut self, items_processed: usize) {
-        self.show(|renderer| renderer.update_test_progress(items_processed));
-    }
-
-    fn end_test(&mut self) {
-        self.show(|renderer| renderer.end_test());
-    }
-
-    fn end_global_progress(&mut self) {
-        self.show(|renderer| renderer.end_global_progress());
-    }
-
-    fn log_event_evaluation(&mut self, event: String) {
-        self.show(|renderer| renderer.log_event_evaluation(event));
-    }
+    forward!(start_global_progress(total_tests: usize));
+    forward!(start_test(name: &str, total_items: usize));
+    forward!(update_test_progress(items_processed: usize));
+    forward!(end_test());
+    forward!(end_global_progress());
+    forward!(log_event_evaluation(event: String));
 }

@@ -2,7 +2,7 @@
 
 use burn::train::LearnerModel;
 
-use super::trainer::{Input, Trainer};
+use super::trainer::{OwnBatch, Trainer};
 use crate::comm::gather_plain;
 use crate::params::Inventory;
 use crate::step::Opening;
@@ -17,12 +17,12 @@ pub(super) struct RollCall {
 }
 
 impl RollCall {
-    /// `own` are this rank's batches, each with its items, for a step of at most `micro_batches`.
+    /// `own` are this rank's batches, for a step of at most `micro_batches`.
     /// All ranks get `None` if any `must_stop`.
     pub(super) fn take<M: LearnerModel>(
         trainer: &Trainer<M>,
         Position { epoch, item }: Position,
-        (own, micro_batches): (&[(Batch<Input<M>>, usize)], usize),
+        (own, micro_batches): (&[OwnBatch<M>], usize),
         must_stop: bool,
     ) -> Result<Option<Self>> {
         let mut counts = Vec::from_iter(

@@ -15,7 +15,7 @@ use super::loaders::{DataSplit, Loaders};
 use super::roll_call::RollCall;
 use super::saver::Saver;
 use super::stopping::share_reason_to_stop;
-use super::trainer::{Input, Trainer};
+use super::trainer::{OwnBatch, Trainer};
 use super::{Outputs, Settings};
 use crate::comm::gather;
 use crate::support::warn;
@@ -121,11 +121,8 @@ impl<M: LearnerModel> Run<'_, M> {
             let manifest = self.saver.manifest(&self.trainer, self.state.position)?;
             self.saver.save_epoch(&self.trainer, manifest);
         }
-        let data = self.loaders.split(
-            self.settings.sharding,
-            self.state.position,
-            self.trainer.learner,
-        )?;
+        let (sharding, epoch) = (self.settings.sharding, self.state.position.epoch);
+        let data = (self.loaders).split(sharding, epoch, &self.trainer.learner.model())?;
         while self.state.position.epoch < self.epochs && !self.state.stopped_early {
             let is_done = |run: &Self, split| run.outputs.recorder.has_merged(&split, run.epoch());
             if !is_done(self, Split::Train) && self.train_split(data)? == Flow::Stop
@@ -183,7 +180,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 self.saver.save_step(&self.trainer, self.state.position)?;
             }
         }
-        let merged = (self.events).merge_split(&self.group, Split::Train, self.epoch())?;
+        let merged = (self.events).merge(self.group.host(), Split::Train, self.epoch())?;
         for name in self.outputs.recorder.commit(&merged) {
             self.warn_once_for_all(&format!(
                 "the training metric `{name}` is not an average, so it covers one rank's data only"
@@ -200,11 +197,9 @@ impl<M: LearnerModel> Run<'_, M> {
             if self.roll_call(&[], 0)?.is_none() {
                 return Ok(Flow::Stop);
             }
-            let merged = (self.events).merge_split(&self.group, Split::Valid, self.epoch())?;
-            if !merged.unmergeable.is_empty()
-                && self.state.split_validation
-                && !data.valid_is_sharded
-            {
+            let merged = (self.events).merge(self.group.host(), Split::Valid, self.epoch())?;
+            let is_split = self.state.split_validation && !data.valid_is_sharded;
+            if is_split && !merged.unmergeable.is_empty() {
                 self.state.split_validation = false;
                 self.warn_once_for_all(&format!(
                     "{:?} cannot be merged from the ranks' values, so the first rank validates alone; \
@@ -224,9 +219,8 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     fn evaluate(&mut self, data: DataSplit) {
-        let Some((shard, ranks)) =
-            (self.loaders).validation_shard(data, self.state.split_validation)
-        else {
+        let may_split = self.state.split_validation;
+        let Some((shard, ranks)) = self.loaders.validation_shard(data, may_split) else {
             return;
         };
         let model = self.trainer.learner.model().valid();
@@ -269,14 +263,10 @@ impl<M: LearnerModel> Run<'_, M> {
         Ok(())
     }
 
-    /// Stops, and gives `None` on all ranks, if any has to.
-    fn roll_call(
-        &mut self,
-        own: &[(Batch<Input<M>>, usize)],
-        micro_batches: usize,
-    ) -> Result<Option<RollCall>> {
+    /// For a step with `room` for so many micro-batches. If any rank has to stop, all do.
+    fn roll_call(&mut self, own: &[OwnBatch<M>], room: usize) -> Result<Option<RollCall>> {
         let (position, stop) = (self.state.position, self.must_stop());
-        let roll_call = RollCall::take(&self.trainer, position, (own, micro_batches), stop)?;
+        let roll_call = RollCall::take(&self.trainer, position, (own, room), stop)?;
         if roll_call.is_none() {
             self.stop_together()?;
         }

@@ -9,8 +9,8 @@ use crate::params::{Inventory, Model, Versions};
 use crate::step::{Place, Stepper};
 use crate::{Batch, Result, ddp, elastic};
 
-pub(super) type Input<M> = <M as TrainStep>::Input;
-pub(super) type Output<M> = <M as TrainStep>::Output;
+/// One of this rank's micro-batches, and its number of items.
+pub(super) type OwnBatch<M> = (Batch<<M as TrainStep>::Input>, usize);
 
 pub(super) struct Trainer<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
@@ -34,10 +34,10 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
     /// gets the sum of the micro-batches' means.
     pub(super) fn step(
         &mut self,
-        own: Vec<(Batch<Input<M>>, usize)>,
+        own: Vec<OwnBatch<M>>,
         roll_call: &RollCall,
-        mut spare: impl FnMut() -> Option<Input<M>>,
-    ) -> Result<Vec<(Output<M>, usize)>> {
+        mut spare: impl FnMut() -> Option<<M as TrainStep>::Input>,
+    ) -> Result<Vec<(<M as TrainStep>::Output, usize)>> {
         let totals = &roll_call.totals;
         let scale = totals.iter().filter(|(_, weight)| *weight > 0.0).count() as f64;
         let (mut own, mut outputs) = (own.into_iter(), Vec::new());

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
-use crate::params::Inventory;
+use crate::params::Entry;
 use crate::tensor::scaled;
 
 #[derive(Debug, Default)]
@@ -37,16 +37,15 @@ impl Accumulated {
     }
 
     /// Counts a micro-batch, and adds what its closure `returned` for the `bypassed` entries.
-    pub(super) fn end_micro_batch(
+    pub(super) fn end_micro_batch<'a>(
         &mut self,
-        inventory: &Inventory,
+        bypassed: impl Iterator<Item = (usize, &'a Entry)>,
         returned: &mut GradientsParams,
-        bypassed: &[bool],
         weight: f64,
     ) {
         self.micro_batches += 1;
         self.weight += weight;
-        for (index, entry) in inventory.leaves().filter(|(index, _)| bypassed[*index]) {
+        for (index, entry) in bypassed {
             if let Some(gradient) = entry.tensor.remove_gradient(returned, entry.id) {
                 (entry.tensor).insert_gradient(returned, entry.id, gradient.clone());
                 self.bypassed.add(index, gradient, weight);
@@ -70,10 +69,8 @@ impl WeightedSums {
             let merged = match self.0.remove(&entry) {
                 Some((mean, earlier)) => {
                     let total = earlier + weight;
-                    (
-                        mean * (earlier / total) + gradient * (weight / total),
-                        total,
-                    )
+                    let mean = mean * (earlier / total) + gradient * (weight / total);
+                    (mean, total)
                 }
                 None => (gradient, weight),
             };
@@ -89,9 +86,8 @@ impl WeightedSums {
 
     /// Removes the sum of `entry`, with its weight turned into a factor by `factor`.
     pub(super) fn take(&mut self, entry: usize, factor: impl Fn(f64) -> f64) -> Option<Tensor<1>> {
-        self.0
-            .remove(&entry)
-            .map(|(mean, weight)| scaled(mean, factor(weight)))
+        let (mean, weight) = self.0.remove(&entry)?;
+        Some(scaled(mean, factor(weight)))
     }
 
     pub(super) fn is_empty(&self) -> bool {

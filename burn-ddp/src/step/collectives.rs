@@ -46,20 +46,28 @@ impl ProcessGroup {
         };
 
         let group = self.clone();
-        let backward =
-            move |gradient: Tensor<1>, number, step: Option<(&mut MicroBatch, &mut Backward)>| {
-                // With the number, ranks that reach two of one shape in different orders get an error.
-                let label = format!("gradient of {label}, number {number} of its step");
-                let unknown = gradient.zeros_like().add_scalar(f32::NAN);
-                let is_in_step = step.is_some();
-                let sum = || sum_gradients(&group, &label, gradient, weight, is_in_step);
-                // Backward cannot return an error: the step keeps it, and else the next call gives it.
-                let sum = match step {
-                    Some((micro_batch, backward)) => micro_batch.run_collective(backward, sum),
-                    None => sum().inspect_err(|error| warn(&error.to_string())).ok(),
+        let backward = move |own: Tensor<1>, number, in_step: Option<(&mut _, &mut Backward)>| {
+            // With the number, ranks that reach two of one shape in different orders get an error.
+            let label = format!("gradient of {label}, number {number} of its step");
+            let (unknown, dtype) = (own.zeros_like().add_scalar(f32::NAN), own.dtype());
+            let is_in_step = in_step.is_some();
+            // The step will multiply this rank's gradients by `weight`, so that is divided out.
+            let sum = || {
+                let wide = own.cast(widened(dtype));
+                let own = match weight > 0.0 {
+                    true => wide * weight,
+                    false => wide.zeros_like(),
                 };
-                sum.unwrap_or(unknown)
+                let sum = sum(&group, &label, own, is_in_step)?;
+                Ok(if weight > 0.0 { sum / weight } else { sum }.cast(dtype))
             };
+            // Backward cannot return an error: the step keeps it, or else the next call gives it.
+            let sum = match in_step {
+                Some((listener, backward)) => MicroBatch::run_collective(listener, backward, sum),
+                None => sum().inspect_err(|error| warn(&error.to_string())).ok(),
+            };
+            sum.unwrap_or(unknown)
+        };
         Ok(match active {
             Some(active) => active.taps.record_collective(input, output, backward),
             None => record_function(input, output, move |gradient| backward(gradient, 0, None)),
@@ -101,33 +109,10 @@ impl ProcessGroup {
     }
 }
 
-/// The step will multiply this rank's gradients by `weight`, so that is divided out of the sum.
-fn sum_gradients(
-    group: &ProcessGroup,
-    label: &str,
-    gradient: Tensor<1>,
-    weight: f64,
-    is_in_step: bool,
-) -> Result<Tensor<1>> {
-    let dtype = gradient.dtype();
-    let wide = gradient.cast(widened(dtype));
-    let own = match weight > 0.0 {
-        true => wide * weight,
-        false => wide.zeros_like(),
-    };
-    let sum = sum(group, label, own, is_in_step)?;
-    Ok(if weight > 0.0 { sum / weight } else { sum }.cast(dtype))
-}
-
 /// Inside a step, which checks its calls at its end, this does not wait for a GPU.
-fn sum(
-    group: &ProcessGroup,
-    label: &str,
-    tensor: Tensor<1>,
-    is_in_step: bool,
-) -> Result<Tensor<1>> {
+fn sum(group: &ProcessGroup, label: &str, tensor: Tensor<1>, in_step: bool) -> Result<Tensor<1>> {
     let call = Collective::AllReduce(ReduceOp::Sum);
-    let pending = if is_in_step && group.queue().is_on_device() {
+    let pending = if in_step && group.queue().is_on_device() {
         // Nobody waits for this. If a rank has skipped the call, the barrier fails and ends the
         // generation, and with it a kernel that the step might wait for until the time-out.
         drop(group.host().labelled(label).start_barrier());

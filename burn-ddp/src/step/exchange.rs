@@ -10,7 +10,7 @@ use super::accumulated::{Accumulated, WeightedSums};
 use super::announcements::{Announcement, Announcements};
 use super::plan::Plan;
 use super::usage::Usage;
-use super::{GradBucket, HookState, Planner, Route, Step};
+use super::{GradBucket, Gradients, HookState, Planner, Route, Step};
 use crate::tape::Backward;
 use crate::telemetry::Activity;
 use crate::tensor::scaled;
@@ -62,14 +62,6 @@ enum Launched {
         bytes: usize,
     },
     Done(Tensor<1>),
-}
-
-/// What a backward comes to, by entry.
-pub(super) struct Reduced {
-    /// `None` where no rank had a gradient, so that weight decay leaves the parameter alone.
-    pub(super) gradients: Vec<Option<Tensor<1>>>,
-    /// Whether the gradient may yet grow on some rank, by bypassing the taps.
-    pub(super) bypassed: Vec<bool>,
 }
 
 impl Exchange {
@@ -179,21 +171,21 @@ impl Exchange {
     }
 
     /// Ends this rank's own backward, in which the gradients of some entries `bypassed` the taps.
+    /// Gives the averages, and the entries that bypassed the taps on any rank.
     pub(super) fn finish(
         mut self,
         reducer: &mut Reducer,
         bypassed: &[bool],
         take: impl FnMut(usize) -> Option<Tensor<1>>,
-    ) -> Result<Reduced> {
-        let mut reduced = self.complete(reducer, Some(bypassed), take)?;
+    ) -> Result<(Gradients, Vec<bool>)> {
+        let (mut gradients, bypassed) = self.complete(reducer, Some(bypassed), take)?;
         if let Some(announcement) = self.announcement {
             announcement.wait()??;
         }
         // Closing averages all that the closures return for a bypassed entry, and so multiplies
         // this part, which is an average already, by `factor`. Dividing by it now cancels that.
         let factor = reducer.factor_of_last_exchange();
-        let entries = reduced.gradients.iter_mut().zip(&reduced.bypassed);
-        for (gradient, _) in entries.filter(|(_, is_bypassed)| **is_bypassed) {
+        for (gradient, _) in gradients.iter_mut().zip(&bypassed).filter(|it| *it.1) {
             if gradient.is_some() && factor == 0.0 {
                 return Err(Error::Usage(
                     "a step whose gradients bypass `Param::val` must end on a micro-batch that \
@@ -203,7 +195,7 @@ impl Exchange {
             }
             *gradient = gradient.take().map(|it| scaled(it, factor.recip()));
         }
-        Ok(reduced)
+        Ok((gradients, bypassed))
     }
 
     /// Launches what is left and waits for everything. `bypassed` is `None` on a rank that follows.
@@ -212,7 +204,7 @@ impl Exchange {
         reducer: &mut Reducer,
         bypassed: Option<&[bool]>,
         mut take: impl FnMut(usize) -> Option<Tensor<1>>,
-    ) -> Result<Reduced> {
+    ) -> Result<(Gradients, Vec<bool>)> {
         self.launch(reducer, self.plan.buckets.len(), &mut take)?;
         let step = &reducer.step;
         // An empty parameter is in no bucket, but may be used.
@@ -236,14 +228,11 @@ impl Exchange {
                 gradients[entry] = Some(part);
             }
         }
+        // What no rank used gets no gradient, so that weight decay leaves it alone.
         for ((gradient, used), entry) in gradients.iter_mut().zip(usage.used).zip(entries) {
             *gradient = used.then(|| gradient.take().unwrap_or_else(|| entry.zeros()));
         }
-        let bypassed = usage.bypassed;
-        Ok(Reduced {
-            gradients,
-            bypassed,
-        })
+        Ok((gradients, usage.bypassed))
     }
 
     /// Resumes the strategy round by round, each in bucket order, until every bucket is done.

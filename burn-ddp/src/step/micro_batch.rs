@@ -7,9 +7,10 @@ use std::time::Instant;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
+use super::Gradients;
 use super::accumulated::Accumulated;
 use super::closing::Closing;
-use super::exchange::{Exchange, Reduced, Reducer};
+use super::exchange::{Exchange, Reducer};
 use crate::params::Inventory;
 use crate::support::warn;
 use crate::tape::{Backward, Listener, Recording};
@@ -30,10 +31,8 @@ pub(super) struct MicroBatch {
     bypassed: Vec<bool>,
 }
 
-/// ```text
-/// Accumulating ───────────────────────────────▶ Ended
-/// Computing ◀──────▶ Exchanging    Computing ─▶ Ended     any ─▶ Failed
-/// ```
+/// An earlier micro-batch stays in the first state. The last goes back and forth between the next
+/// two, once for each backward. Either can fail at any time.
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum State {
     /// Not the step's last micro-batch. It keeps its gradients, and sends none.
@@ -72,13 +71,13 @@ impl Listener for MicroBatch {
         if let Some(start) = backward.started_at() {
             self.meter.note(Activity::Backward, start..Instant::now());
         }
-        let Some(reduced) = self.attempt(|this| this.reduce(backward)) else {
+        let Some((gradients, bypassed)) = self.attempt(|this| this.reduce(backward)) else {
             // The closure still runs to its end, and may expect gradients to be there.
             let leaves = self.inventory.leaves();
             return leaves.for_each(|(index, entry)| backward.give(index, entry.zeros()));
         };
-        for (entry, gradient) in reduced.gradients.into_iter().enumerate() {
-            self.bypassed[entry] |= reduced.bypassed[entry];
+        for (entry, gradient) in gradients.into_iter().enumerate() {
+            self.bypassed[entry] |= bypassed[entry];
             if let Some(gradient) = gradient {
                 self.returned[entry] = true;
                 backward.give(entry, gradient);
@@ -142,34 +141,28 @@ impl MicroBatch {
         })
     }
 
-    /// The gradients that `backward` returns: this rank's own, or the average over all.
-    fn reduce(&mut self, backward: &mut Backward) -> Result<Reduced> {
+    /// The gradients that `backward` returns: this rank's own, or the average over all. Also
+    /// gives the entries that bypassed the taps.
+    fn reduce(&mut self, backward: &mut Backward) -> Result<(Gradients, Vec<bool>)> {
         let bypassed = backward.bypassed();
         let take = |entry| backward.take(entry);
-        let (next, reduced) = match self.take_state() {
-            State::Accumulating(mut accumulated) => {
-                let gradients: Vec<_> = (0..bypassed.len()).map(take).collect();
-                accumulated.add_caught(self.backwards, &gradients, &bypassed, self.weight);
-                (
-                    State::Accumulating(accumulated),
-                    Reduced {
-                        gradients,
-                        bypassed,
-                    },
-                )
+        match self.take_state() {
+            State::Accumulating(mut so_far) => {
+                let gradients: Gradients = (0..bypassed.len()).map(take).collect();
+                so_far.add_caught(self.backwards, &gradients, &bypassed, self.weight);
+                self.state = State::Accumulating(so_far);
+                Ok((gradients, bypassed))
             }
             State::Exchanging(mut reducer, exchange) => {
-                let finish = || exchange.finish(&mut reducer, &bypassed, take);
-                let reduced = self.meter.waiting(finish)?;
-                (State::Computing(reducer), reduced)
+                let reduced =
+                    (self.meter).waiting(|| exchange.finish(&mut reducer, &bypassed, take));
+                self.state = State::Computing(reducer);
+                reduced
             }
-            _ => {
-                let problem = "two threads ran `backward()` at once inside one step";
-                return Err(Error::Usage(problem.into()));
-            }
-        };
-        self.state = next;
-        Ok(reduced)
+            _ => Err(Error::Usage(
+                "two threads ran `backward()` at once inside one step".into(),
+            )),
+        }
     }
 
     /// Runs a `collective` inside `backward`, after the buckets that are full on *every* rank. That
@@ -207,22 +200,15 @@ impl MicroBatch {
         gradients: &mut GradientsParams,
     ) -> Result<(Outcome, Option<usize>)> {
         let outcome = match self.take_state() {
-            State::Accumulating(mut accumulated) => {
+            State::Accumulating(mut so_far) => {
                 self.find_bypassed(recording, gradients, false);
-                accumulated.end_micro_batch(
-                    &self.inventory,
-                    gradients,
-                    &self.bypassed,
-                    self.weight,
-                );
-                Outcome::Accumulated(accumulated)
+                let bypassed = self.inventory.leaves().filter(|it| self.bypassed[it.0]);
+                so_far.end_micro_batch(bypassed, gradients, self.weight);
+                Outcome::Accumulated(so_far)
             }
             State::Computing(reducer) => {
-                self.find_bypassed(
-                    recording,
-                    gradients,
-                    reducer.factor_of_last_exchange() == 1.0,
-                );
+                let is_whole_step = reducer.factor_of_last_exchange() == 1.0;
+                self.find_bypassed(recording, gradients, is_whole_step);
                 Outcome::Closing(Closing {
                     reducer,
                     backwards: self.backwards,

@@ -25,6 +25,8 @@ mod weights;
 
 use std::sync::Arc;
 
+use burn::prelude::*;
+
 pub(crate) use active::Active;
 pub use bucket::{BucketParam, GradBucket};
 pub(crate) use opening::Opening;
@@ -37,6 +39,9 @@ use weights::BatchWeights;
 use crate::ProcessGroup;
 use crate::params::Inventory;
 use crate::telemetry::Meter;
+
+/// Flat gradients by entry. `None` stands for no gradient, which an optimizer tells from zeros.
+pub(crate) type Gradients = Vec<Option<Tensor<1>>>;
 
 /// What stays the same throughout a step, once the ranks have opened it.
 pub(crate) struct Step {

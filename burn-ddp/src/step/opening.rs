@@ -97,9 +97,9 @@ pub(super) fn open<T>(
         buffers.sync(source, model, &inventory, &changes, enqueued.transpose()?)?;
         inventory = model.inventory()?;
     }
-    let strategy = stepper.strategy.clone();
     if is_check_due {
-        inventory = strategy.check(model, inventory, number, stepper.mixed_hardware)?;
+        stepper.strategy.check(stepper, model, inventory)?;
+        inventory = model.inventory()?;
     }
     let inventory = Arc::new(inventory);
     Ok(Reducer {
@@ -114,7 +114,7 @@ pub(super) fn open<T>(
             weights,
             on_gpu: first_with(|rank| rank.on_gpu).is_some(),
             timeline_writer: first_with(|rank| rank.wants_timeline),
-            strategy,
+            strategy: stepper.strategy.clone(),
             meter: stepper.meter.clone(),
         },
     })

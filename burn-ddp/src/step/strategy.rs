@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::prelude::*;
 
-use super::{Bucketing, GradBucket, Step};
+use super::{Bucketing, GradBucket, Gradients, Step, Stepper};
 use crate::params::{AnyModel, Inventory};
 use crate::{Collective, Result};
 
@@ -17,15 +17,8 @@ pub(crate) trait Strategy: Send + Sync {
     /// Gives `model`, whose inventory this is, the values that it starts with.
     fn distribute(&self, model: &mut dyn AnyModel, inventory: &Inventory) -> Result<()>;
 
-    /// Fails unless the ranks' models agree after `steps` steps. Takes the inventory of `model`,
-    /// and returns the one that it has afterwards. Ranks on `mixed_hardware` round differently.
-    fn check(
-        &self,
-        model: &mut dyn AnyModel,
-        inventory: Inventory,
-        steps: u64,
-        mixed_hardware: bool,
-    ) -> Result<Inventory>;
+    /// Fails unless the ranks' models agree. `now` is the inventory of `model`.
+    fn check(&self, stepper: &Stepper, model: &mut dyn AnyModel, now: Inventory) -> Result<()>;
 
     /// Whether one rank alone gets plain Burn's gradients, and so needs no taps.
     fn is_plain_on_one_rank(&self) -> bool;
@@ -40,12 +33,8 @@ pub(crate) trait Strategy: Send + Sync {
     /// Called after backward with the `result` of what was last sent for bucket number `index`.
     fn resume(&self, index: usize, result: Tensor<1>, state: &mut HookState) -> Route;
 
-    /// The slow path, for gradients that missed their buckets: sums the ranks' `terms`, by entry.
-    fn sum_again(
-        &self,
-        step: &Step,
-        terms: Vec<Option<Tensor<1>>>,
-    ) -> Result<Vec<Option<Tensor<1>>>>;
+    /// The slow path, for gradients that missed their buckets: sums the ranks' `terms`.
+    fn sum_again(&self, step: &Step, terms: Gradients) -> Result<Gradients>;
 }
 
 /// What happens next to a bucket.

@@ -21,7 +21,7 @@ const PROBE_PARENTS: usize = 32;
 
 /// A trainable parameter, for the length of one micro-batch.
 pub(super) struct Leaf {
-    node: Box<dyn Node>,
+    pub(super) node: Box<dyn Node>,
     /// How many held the node before forward. Each operation on it holds it until its backward.
     idle_references: usize,
 }
@@ -37,16 +37,6 @@ impl Leaf {
     /// to this leaf's gradient. A clone that the user dropped looks the same.
     pub(super) fn met_older_graph(&self) -> bool {
         self.node.references() < self.idle_references
-    }
-
-    /// Removes what backward has put on the leaf so far.
-    pub(super) fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
-        self.node.take(gradients)
-    }
-
-    /// Adds a flat gradient to the leaf's.
-    pub(super) fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) {
-        self.node.give(gradients, gradient);
     }
 }
 
@@ -72,9 +62,12 @@ pub(super) fn open_leaves(
     leaves.collect()
 }
 
-trait Node: Send {
+/// A leaf's node, on any back end.
+pub(super) trait Node: Send {
     fn references(&self) -> usize;
+    /// Removes what backward has put on the leaf so far.
     fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>>;
+    /// Adds a flat gradient to the leaf's.
     fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>);
 }
 

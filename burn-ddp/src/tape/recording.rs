@@ -67,11 +67,9 @@ impl<'a> Backward<'a> {
 
     /// Whether this backward can add nothing more to the gradient of `entry`.
     pub(crate) fn is_complete(&self, entry: usize) -> bool {
-        let Recording {
-            leaves, uses, pass, ..
-        } = &*self.recording;
-        let level = pass.as_ref().and_then(|pass| pass.taps);
-        uses.is_complete(entry, level.map_or(usize::MAX, |(_, level)| level))
+        let Recording { leaves, uses, .. } = &*self.recording;
+        let taps = self.recording.pass.as_ref().and_then(|pass| pass.taps);
+        uses.is_complete(entry, taps.map_or(usize::MAX, |(_, level)| level))
             && !leaves[entry].as_ref().is_some_and(Leaf::is_bypassed)
     }
 
@@ -87,17 +85,14 @@ impl<'a> Backward<'a> {
 
     /// Removes the gradient of `entry` so far: what its taps caught, and what bypassed them.
     pub(crate) fn take(&mut self, entry: usize) -> Option<Tensor<1>> {
-        let leaf = self.recording.leaves[entry].as_ref()?;
-        sum(
-            self.recording.caught[entry].take(),
-            leaf.take(self.gradients),
-        )
+        let bypassed = (self.recording.leaves[entry].as_ref()?.node).take(self.gradients);
+        sum(self.recording.caught[entry].take(), bypassed)
     }
 
     /// Adds to the gradient that `backward()` will return for `entry`.
     pub(crate) fn give(&mut self, entry: usize, gradient: Tensor<1>) {
         if let Some(leaf) = &self.recording.leaves[entry] {
-            leaf.give(self.gradients, gradient);
+            leaf.node.give(self.gradients, gradient);
         }
     }
 }

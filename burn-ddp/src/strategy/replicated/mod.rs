@@ -11,7 +11,7 @@ pub(crate) use hooks::built_in_hook;
 pub use hooks::{CommHook, Reduction};
 
 use crate::params::{AnyModel, Entry, Inventory, broadcast, differences};
-use crate::step::{Bucketing, Route, Step, Strategy};
+use crate::step::{Bucketing, Gradients, Route, Step, Stepper, Strategy};
 use crate::support::lock;
 use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack};
 use crate::{
@@ -49,30 +49,23 @@ impl Strategy for Replicated {
     }
 
     /// The replicas must hold the same bits. On mixed hardware they take rank 0's parameters first.
-    fn check(
-        &self,
-        model: &mut dyn AnyModel,
-        mut inventory: Inventory,
-        steps: u64,
-        mixed_hardware: bool,
-    ) -> Result<Inventory> {
+    fn check(&self, stepper: &Stepper, model: &mut dyn AnyModel, mut now: Inventory) -> Result<()> {
         if self.group.world_size() == 1 {
-            return Ok(inventory);
+            return Ok(());
         }
-        if mixed_hardware {
-            let is_trainable = |index: usize| inventory.entries[index].trainable;
-            broadcast(&self.group, model, &inventory, 0, is_trainable)?;
-            inventory = model.inventory()?;
+        if stepper.mixed_hardware {
+            broadcast(&self.group, model, &now, 0, |it| now.entries[it].trainable)?;
+            now = model.inventory()?;
         }
         let must_agree = |entry: &Entry| entry.trainable || self.config.sync_buffers;
-        match differences(&self.group, &inventory, must_agree)?.pop_first() {
+        match differences(&self.group, &now, must_agree)?.pop_first() {
             Some((index, (rank, reference))) => Err(Error::Drift {
-                path: inventory.entries[index].path.clone(),
+                path: now.entries[index].path.clone(),
                 rank,
                 reference,
-                step: steps,
+                step: stepper.progress.steps,
             }),
-            None => Ok(inventory),
+            None => Ok(()),
         }
     }
 
@@ -109,15 +102,9 @@ impl Strategy for Replicated {
         }
     }
 
-    fn sum_again(
-        &self,
-        step: &Step,
-        mut terms: Vec<Option<Tensor<1>>>,
-    ) -> Result<Vec<Option<Tensor<1>>>> {
-        let (label, entries) = (
-            format!("repair of step {}", step.number),
-            &step.inventory.entries,
-        );
+    fn sum_again(&self, step: &Step, mut terms: Gradients) -> Result<Gradients> {
+        let label = format!("repair of step {}", step.number);
+        let entries = &step.inventory.entries;
         let mut anywhere: Vec<u8> = terms.iter().map(|term| u8::from(term.is_some())).collect();
         let peers = self.group.host().labelled(label.as_str());
         peers.all_reduce(&mut anywhere, ReduceOp::Max)?;
@@ -158,10 +145,9 @@ fn default_bucket_bytes(step: &Step) -> usize {
         };
         return (gradient_bytes / 4).clamp(4 << 20, largest);
     }
-    let smallest = if group.host().link() == LinkKind::SharedMemory {
-        1 << 20
-    } else {
-        256 << 10
+    let smallest = match group.host().link() {
+        LinkKind::SharedMemory => 1 << 20,
+        _ => 256 << 10,
     };
     // In host memory a call costs less than packing a MiB for each rank does.
     let largest_mebibytes = group.world_size().min(16);
