@@ -8,7 +8,7 @@ use burn_ddp::{Batch, Ddp, DdpConfig, GradBucket, ProcessGroup, Reduction};
 
 use crate::case::{RATE, TOLERANCE, batch, items, union};
 use crate::common::{
-    Job, assert_close, device, gradients, on_backward, on_threads, unanimous, weights,
+    Job, Values, assert_close, device, gradients, on_backward, on_threads, unanimous, weights,
 };
 use crate::hooks::{Hook, record_buckets};
 use crate::layers::{LAYER_BYTES, Layers, backward, inputs, layers, straight, through, wrapped};
@@ -112,45 +112,61 @@ fn fail_in_backward(group: &ProcessGroup, ddp: &mut Ddp, model: &mut Layers, rou
     assert_eq!(Arc::strong_count(&token), 1, "the hook is still held");
 }
 
-/// The threads and the open files of this process, where the system lists them.
-fn resources() -> [usize; 2] {
-    ["/proc/self/task", "/proc/self/fd"]
-        .map(|folder| std::fs::read_dir(folder).map_or(0, Iterator::count))
+const ROUNDS: usize = 10;
+
+/// Wraps a model, takes a step, fails in the next, drops the wrapper and regroups, [`ROUNDS`] times.
+/// Calls `look` after each good step.
+fn fail_in_each_round(group: &ProcessGroup, mut look: impl FnMut()) -> Values {
+    let mut model = layers(3, group.rank() as u64, &group.device().autodiff());
+    for round in 0..ROUNDS {
+        let mut ddp;
+        (ddp, model) = wrap(group, model);
+        let buckets = record_buckets(&mut ddp);
+        model = step_together(group, &mut ddp, model, round);
+        let counts = Vec::from_iter(buckets.try_iter().map(|bucket| bucket.count()));
+        assert_eq!(counts.len(), counts[0], "one call for each bucket");
+        look();
+        group.barrier().unwrap();
+        fail_in_backward(group, &mut ddp, &mut model, round);
+        drop(ddp);
+        group.regroup().unwrap();
+    }
+    weights(&model)
 }
 
 #[test]
-fn ten_failures_in_mid_backward_leave_no_hook_thread_or_socket() {
-    const ROUNDS: usize = 10;
+fn ten_failures_in_mid_backward_leave_no_hook_and_no_trace_in_the_model() {
     let job = Job::new();
-    let results = SIZES.map(|ranks| {
-        job.run(ranks, |group| {
-            let mut model = layers(3, group.rank() as u64, &group.device().autodiff());
-            let mut used = Vec::new();
-            for round in 0..ROUNDS {
-                let mut ddp;
-                (ddp, model) = wrap(&group, model);
-                let buckets = record_buckets(&mut ddp);
-                model = step_together(&group, &mut ddp, model, round);
-                let counts = Vec::from_iter(buckets.try_iter().map(|bucket| bucket.count()));
-                assert_eq!(counts.len(), counts[0], "one call for each bucket");
-                used.push(resources());
-                group.barrier().unwrap();
-                fail_in_backward(&group, &mut ddp, &mut model, round);
-                drop(ddp);
-                group.regroup().unwrap();
-            }
-            // What the last generation left may still be closing, so compare the lows.
-            for kind in 0..2 {
-                let low = |rounds: &[[usize; 2]]| rounds.iter().map(|used| used[kind]).min();
-                assert!(low(&used[6..]) <= low(&used[1..5]), "{used:?}");
-            }
-            weights(&model)
-        })
-    });
+    let results = SIZES.map(|ranks| job.run(ranks, |group| fail_in_each_round(&group, || ())));
     for (ranks, results) in SIZES.into_iter().zip(results) {
         let train = |model, round| step_alone(model, &union(round, ranks));
         let expected = (0..ROUNDS).fold(layers(3, 0, &device()), train);
         assert_close(&unanimous(results), &weights(&expected), TOLERANCE);
+    }
+}
+
+#[cfg(any(target_os = "linux", windows))]
+#[test]
+fn ten_failures_in_mid_backward_leave_no_thread_or_handle() {
+    use crate::{common::eventually, resources};
+
+    let job = Job::new();
+    for ranks in SIZES {
+        job.run(ranks, |group| {
+            let mut used = Vec::new();
+            fail_in_each_round(&group, || used.push(resources::count()));
+            drop(group);
+            for (kind, name) in ["threads", "handles"].into_iter().enumerate() {
+                // What the last generation left may still be closing, so compare the lows.
+                let low = |rounds: &[[usize; 2]]| rounds.iter().map(|used| used[kind]).min();
+                let (early, late) = (low(&used[1..5]).unwrap(), low(&used[6..]).unwrap());
+                assert!(late <= early, "{name} leak: {used:?}");
+                // A count that does not fall now has never seen the group.
+                eventually(&format!("fewer than {late} {name}"), || {
+                    resources::count()[kind] < late
+                });
+            }
+        });
     }
 }
 

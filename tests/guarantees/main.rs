@@ -6,6 +6,8 @@ mod common;
 
 mod case;
 mod layers;
+#[cfg(any(target_os = "linux", windows))]
+mod resources;
 
 mod broadcast;
 mod buffers;
