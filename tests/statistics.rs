@@ -93,6 +93,7 @@ fn the_learner_logs_them_for_every_batch() {
     for ending in endings {
         let is_quiet = ending.result.is_some() && !ending.output.contains("not an average");
         assert!(is_quiet, "{}", ending.output);
+        assert!(!ending.output.is_empty(), "the output was not captured");
     }
     let logged = |name: &str| -> Vec<f64> {
         let path = job.folder().join(format!("train/epoch-1/{name}.log"));

@@ -38,7 +38,9 @@ fn an_all_reduce_allocates_nothing() {
     for &link in LINKS {
         for size in [2, 3] {
             ranks(size, link, |group| {
-                let mut data = vec![1f32; 1 << 20];
+                let at_start = ALLOCATIONS.get();
+                let mut data = std::hint::black_box(vec![1f32; 1 << 20]);
+                assert!(ALLOCATIONS.get() > at_start, "nothing is counted");
                 let mut count_for = |length| {
                     let before = ALLOCATIONS.get();
                     group

@@ -216,6 +216,10 @@ mod resources {
             };
             let groups = cycle(groups);
             let running = usage();
+            assert!(
+                running.0 > before.0 && running.1 > before.1,
+                "the counts miss the groups: {before:?}, then {running:?}"
+            );
             let groups = (0..10).fold(groups, |groups, _| cycle(groups));
             common::eventually("no growth", || {
                 usage().0 <= running.0 && usage().1 <= running.1

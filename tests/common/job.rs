@@ -155,7 +155,9 @@ impl Job {
             result: fs::read(file(&rank, "result"))
                 .ok()
                 .map(|bytes| rmp_serde::from_slice(&bytes).unwrap()),
-            output: fs::read_to_string(file(&rank, "log")).unwrap_or_default(),
+            // Under the launcher there is no such file.
+            output: String::from_utf8_lossy(&fs::read(file(&rank, "log")).unwrap_or_default())
+                .into(),
         };
         (0..ranks).map(|rank| ending(rank.to_string())).collect()
     }

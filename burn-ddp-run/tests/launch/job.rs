@@ -90,8 +90,10 @@ impl Job {
         }
     }
 
+    /// A job whose output goes elsewhere has no such file.
     fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
+        let bytes = fs::read(self.folder.path().join(name)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into()
     }
 
     /// Waits for the launcher, and checks that every process of the job has gone.
