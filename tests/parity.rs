@@ -9,11 +9,15 @@ use burn::train::{Learner, SupervisedTraining};
 use burn_ddp::{Batch, Ddp, DdpConfig, Distributed, ProcessGroup};
 
 use common::models::{Classifier, Kind, loader};
-use common::{Job, Values, assert_close, device, gradients, on_processes, unanimous, weights};
+use common::{
+    Job, Values, assert_close, device, gradients, magnitude, on_processes, unanimous, weights,
+};
 
 const STEPS: usize = 20;
 const RATE: f64 = 0.1;
-const TOLERANCE: f64 = 2e-5;
+const GRADIENT_TOLERANCE: f64 = 2e-5;
+/// Rounding errors grow from step to step, most of all through the transformer's layer norms.
+const WEIGHT_TOLERANCE: f64 = 5e-5;
 
 /// Small enough for several buckets.
 fn config() -> DdpConfig {
@@ -44,6 +48,16 @@ fn one_process(
     (first.unwrap(), weights(&model))
 }
 
+/// Softmax ignores the bias of attention's keys, so that gradient is zero but for rounding.
+fn without_key_bias(mut gradients: Values) -> Values {
+    if let Some(bias) = gradients.remove("encoder.layers.0.mha.key.bias") {
+        let weight = &gradients["encoder.layers.0.mha.key.weight"];
+        let allowed = GRADIENT_TOLERANCE * magnitude(weight);
+        assert!(magnitude(&bias) <= allowed, "{bias:?} beside {weight:?}");
+    }
+    gradients
+}
+
 fn custom_loop(kind: Kind, ranks: usize) {
     let items = |step: usize, rank: usize| {
         Vec::from_iter((0..=rank).map(|item| 100 * step + 10 * rank + item))
@@ -65,8 +79,9 @@ fn custom_loop(kind: Kind, ranks: usize) {
         (first.unwrap(), weights(&model))
     }));
     let expected = one_process(kind, ranks, items);
-    assert_close(&first, &expected.0, TOLERANCE);
-    assert_close(&last, &expected.1, TOLERANCE);
+    let [first, expected_first] = [first, expected.0].map(without_key_bias);
+    assert_close(&first, &expected_first, GRADIENT_TOLERANCE);
+    assert_close(&last, &expected.1, WEIGHT_TOLERANCE);
 }
 
 fn learner(kind: Kind, ranks: usize) {
@@ -89,7 +104,7 @@ fn learner(kind: Kind, ranks: usize) {
     // Each rank goes through its own run of the items.
     let items =
         |step: usize, rank: usize| vec![2 * (STEPS * rank + step), 2 * (STEPS * rank + step) + 1];
-    assert_close(&last, &one_process(kind, ranks, items).1, TOLERANCE);
+    assert_close(&last, &one_process(kind, ranks, items).1, WEIGHT_TOLERANCE);
 }
 
 macro_rules! cases {

@@ -98,7 +98,12 @@ fn collect<M: Module>(module: &M, gradients: Option<&GradientsParams>) -> Values
     collector.2
 }
 
-/// `tolerance` is absolute for values below 1, and relative above.
+/// `tolerance` is relative to the largest expected value of each tensor.
+///
+/// Relative to each value, it would fail on the rounding of a sum that cancels. Relative to the
+/// whole model, it would pass anything in a small tensor. So an expected tensor of zeros must be
+/// met exactly, and one that holds only rounding errors cannot be compared. Nothing is close to a
+/// NaN or an infinity.
 #[track_caller]
 pub fn assert_close(actual: &Values, expected: &Values, tolerance: f64) {
     assert_eq!(
@@ -107,13 +112,21 @@ pub fn assert_close(actual: &Values, expected: &Values, tolerance: f64) {
     );
     for ((path, actual), expected) in actual.iter().zip(expected.values()) {
         assert_eq!(actual.len(), expected.len(), "`{path}`");
+        let allowed = tolerance * magnitude(expected);
         for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
             assert!(
-                (a - e).abs() <= tolerance * e.abs().max(1.0),
-                "`{path}`[{index}] is {a}, not {e}"
+                (a - e).abs() <= allowed,
+                "`{path}`[{index}] is {a:e}, not within {allowed:.1e} of {e:e}"
             );
         }
     }
+}
+
+/// The largest absolute value. All must be finite.
+#[track_caller]
+pub fn magnitude(values: &[f64]) -> f64 {
+    assert!(values.iter().all(|value| value.is_finite()), "{values:?}");
+    values.iter().map(|value| value.abs()).fold(0.0, f64::max)
 }
 
 /// Checks that all ranks have the same result, and returns it.

@@ -54,7 +54,8 @@ fn relative_error(actual: Tensor<2>, expected: Tensor<2>) -> f64 {
 
 #[test]
 fn half_precision_hooks_equal_one_process_to_their_precision() {
-    for (compression, tolerance) in [(Compression::Fp16, 5e-4), (Compression::Bf16, 4e-3)] {
+    // Three roundings, of 2⁻¹¹ or 2⁻⁸ each: of the ranks' shares, and of two sums.
+    for (compression, tolerance) in [(Compression::Fp16, 1.5e-3), (Compression::Bf16, 1.2e-2)] {
         let mut case = Case::new(|seed, device| layers(3, seed, device), straight);
         let exact = case.check_on(2);
         case.config = case.config.with_compression(compression);

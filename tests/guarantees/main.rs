@@ -5,6 +5,7 @@
 mod common;
 
 mod case;
+mod comparison;
 mod layers;
 #[cfg(any(target_os = "linux", windows))]
 mod resources;

@@ -65,7 +65,8 @@ fn collectives_among_shared_rungs_keep_their_order() {
             norm.forward(x.unsqueeze_dim::<3>(1)).squeeze_dim(1)
         };
         let stages = [0..300, 300..303, 303..LAYERS].into_iter();
-        backward(model, stages.fold(inputs(model, items), stage))
+        // The loss of a norm's own output is the same for any input, and would train no layer.
+        backward(model, stages.fold(inputs(model, items), stage).tanh())
     };
     let mut case = Case::on_group(build, body);
     (case.steps, case.tolerance) = (2, 1e-4);

@@ -66,9 +66,10 @@ fn also_with_gradient_checkpointing() {
 
 #[test]
 fn a_rank_that_replays_a_batch_adds_nothing() {
+    // One item would give a channel two values, which normalize to ±1 and pass no gradient back.
     let case = case().with_batches(|step, rank| match rank == step % 2 || step == 2 {
         true => vec![Batch::new(vec![998, 999], 0.0)],
-        false => vec![batch(items(step, rank))],
+        false => vec![batch([items(step, rank), items(step + 4, rank)].concat())],
     });
     case.check();
     // The statistics are the same on all ranks without being sent.
@@ -108,14 +109,15 @@ fn wrap(group: &ProcessGroup, across: &ProcessGroup) -> (Ddp, SyncBatchNorm) {
 fn the_output_equals_burns_batch_norm_also_far_from_zero() {
     at_each_size(|group| {
         let ((mut ddp, mut norm), reference) = (wrap(&group, &group), plain(3, &device()));
-        for (step, offset) in [0.0, 300.0].into_iter().enumerate() {
+        // Near 300, neighbouring values of f32 are 3e-5 apart.
+        for (step, offset, tolerance) in [(0, 0.0, TOLERANCE), (1, 300.0, 2e-4)] {
             let (own, all) = (items(step, group.rank()), union(step, group.world_size()));
             let input = batch(own.clone()).map(|own| images(&own, offset, &device()));
             let actual = normalize(&mut ddp, &mut norm, input);
             assert_close(
                 &actual,
                 &expected_output(&reference, &own, &all, offset),
-                TOLERANCE,
+                tolerance,
             );
             assert_close(&weights(&norm.norm), &weights(&reference), TOLERANCE);
         }

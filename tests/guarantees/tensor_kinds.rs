@@ -37,10 +37,11 @@ fn chained(model: &Matrices, items: &[usize]) -> burn::optim::GradientsParams {
 #[test]
 fn mixed_element_types_equal_one_process() {
     use DType::{BF16, F16, F32, F64};
+    // Both sides round in forward and backward too: by 2⁻¹¹ each time in f16, and 2⁻⁸ in bf16.
     for (dtypes, tolerance) in [
         ([F64, F32, F64], 1e-5),
-        ([F16, F32, F16], 1e-3),
-        ([BF16, F32, F16], 8e-3),
+        ([F16, F32, F16], 3e-3),
+        ([BF16, F32, F16], 1.2e-2),
     ] {
         let mut case = Case::new(move |seed, device| of_types(&dtypes, seed, device), chained);
         case.tolerance = tolerance;

@@ -68,6 +68,7 @@ fn their_optimizers_drift_and_each_check_undoes_that() {
     });
     assert_ne!(seen[0], seen[1], "nothing drifted");
     for (step, (gpu, cpu)) in seen[0].iter().zip(&seen[1]).enumerate() {
-        assert_close(cpu, gpu, if step % EVERY == 0 { 0.0 } else { 1e-5 });
+        // Three steps part them by up to 1.5e-6, and the smallest tensor is about 0.1.
+        assert_close(cpu, gpu, if step % EVERY == 0 { 0.0 } else { 3e-5 });
     }
 }
