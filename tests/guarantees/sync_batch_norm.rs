@@ -1,5 +1,7 @@
 //! `SyncBatchNorm` against Burn's own batch norm on the union of the batches.
 
+use std::panic::catch_unwind;
+
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
@@ -7,7 +9,9 @@ use burn_ddp::{Batch, Ddp, DdpConfig, ProcessGroup, SyncBatchNorm};
 
 use crate::at_each_size;
 use crate::case::{Case, batch, items, rank_of, union};
-use crate::common::{Values, assert_close, device, numbers, on_threads, rows, seeded, weights};
+use crate::common::{
+    Values, assert_close, device, gradients, numbers, on_threads, rows, seeded, unanimous, weights,
+};
 use crate::layers::{Layers, WIDTH, backward, inputs, layers, through};
 
 const TOLERANCE: f64 = 1e-4;
@@ -153,6 +157,73 @@ fn it_can_cover_a_subgroup() {
         let expected = expected_output(&plain(3, &device()), &own, &all, 0.0);
         assert_close(&normalize(&mut ddp, &mut norm, input), &expected, TOLERANCE);
     });
+}
+
+/// A layer on each side of `norm`: the first one's gradient depends on how the statistics do.
+fn around(layers: &Layers, items: &[usize], norm: impl Fn(Tensor<3>) -> Tensor<3>) -> Tensor<2> {
+    let x = through(layers, [0], inputs(layers, items));
+    let x = norm(x.reshape([items.len(), 2, WIDTH / 2]));
+    through(layers, [1], x.reshape([items.len(), WIDTH]))
+}
+
+/// Plain Burn's gradients of the mean loss over all `batches`, each normalized by itself.
+fn normalized_apart(batches: &[Vec<usize>]) -> Values {
+    let model = (layers(2, 0, &device()), plain(2, &device()));
+    let output = |items: &Vec<usize>| around(&model.0, items, |x| model.1.forward(x));
+    let outputs = Tensor::cat(batches.iter().map(output).collect(), 0);
+    gradients(&model, &backward(&model, outputs))
+}
+
+/// The gradients of a step of `group` whose norm covers `part`, named as in [`normalized_apart`].
+fn step_with_norm_across(group: &ProcessGroup, part: &ProcessGroup, own: Vec<usize>) -> Values {
+    let norm = SyncBatchNorm::new(part, plain(2, &device()));
+    let config = DdpConfig::new().with_bucket_bytes(64);
+    let (mut ddp, mut model) = Ddp::new(group, (layers(2, 0, &device()), norm), config).unwrap();
+    let grads = ddp.step_on(&mut model, batch(own), |model, items| {
+        backward(model, around(&model.0, &items, |x| model.1.forward(x)))
+    });
+    gradients(&(model.0, model.1.norm), &grads.unwrap())
+}
+
+/// Sub-groups whose ranks have 4 + 1 and 2 + 3 + 5 [`items`]. The first is not in rank order.
+const PARTS: [&[usize]; 2] = [&[3, 0], &[1, 2, 4]];
+
+fn own_part(whole: &ProcessGroup) -> ProcessGroup {
+    let parts = PARTS.map(|ranks| whole.subgroup(ranks).unwrap());
+    parts.into_iter().flatten().next().unwrap()
+}
+
+fn items_of(ranks: &[usize]) -> Vec<usize> {
+    ranks.iter().flat_map(|&rank| items(0, rank)).collect()
+}
+
+#[test]
+fn gradients_through_subgroups_are_averaged_over_the_whole_group() {
+    let actual = unanimous(on_threads(5, |whole| {
+        step_with_norm_across(&whole, &own_part(&whole), items(0, whole.rank()))
+    }));
+    assert_close(&actual, &normalized_apart(&PARTS.map(items_of)), TOLERANCE);
+
+    // The comparison tells these statistics from the whole group's, and from each rank's own.
+    let by_rank = Vec::from_iter((0..5).map(|rank| items(0, rank)));
+    for batches in [vec![union(0, 5)], by_rank] {
+        let other = normalized_apart(&batches);
+        assert!(catch_unwind(|| assert_close(&actual, &other, 100.0 * TOLERANCE)).is_err());
+    }
+}
+
+#[test]
+fn subgroups_that_train_apart_each_get_their_own_gradients() {
+    let actual = on_threads(5, |whole| {
+        let part = own_part(&whole);
+        let gradients = step_with_norm_across(&part, &part, items(0, whole.rank()));
+        whole.barrier().unwrap();
+        gradients
+    });
+    for ranks in PARTS {
+        let actual = unanimous(ranks.iter().map(|&rank| &actual[rank]).collect());
+        assert_close(actual, &normalized_apart(&[items_of(ranks)]), TOLERANCE);
+    }
 }
 
 #[test]
