@@ -150,17 +150,21 @@ fn ten_failures_in_mid_backward_leave_no_hook_and_no_trace_in_the_model() {
 fn ten_failures_in_mid_backward_leave_no_thread_or_handle() {
     use crate::{common::eventually, resources};
 
-    let job = Job::new();
+    // Under Wine, a regrouping now and then leaves one handle open: see docs/windows.md. A leak in
+    // every round would add five.
+    let handles_allowed = if cfg!(windows) { 4 } else { 0 };
+    // On Windows, a rank's first backtrace opens files for good.
+    let job = Job::new().with_env("RUST_BACKTRACE", "0");
     for ranks in SIZES {
         job.run(ranks, |group| {
             let mut used = Vec::new();
             fail_in_each_round(&group, || used.push(resources::count()));
             drop(group);
-            for (kind, name) in ["threads", "handles"].into_iter().enumerate() {
+            for (kind, name, allowed) in [(0, "threads", 0), (1, "handles", handles_allowed)] {
                 // What the last generation left may still be closing, so compare the lows.
                 let low = |rounds: &[[usize; 2]]| rounds.iter().map(|used| used[kind]).min();
                 let (early, late) = (low(&used[1..5]).unwrap(), low(&used[6..]).unwrap());
-                assert!(late <= early, "{name} leak: {used:?}");
+                assert!(late <= early + allowed, "{name} leak: {used:?}");
                 // A count that does not fall now has never seen the group.
                 eventually(&format!("fewer than {late} {name}"), || {
                     resources::count()[kind] < late
