@@ -30,7 +30,7 @@
 #[cfg(test)]
 extern crate self as burn_ddp;
 
-// From the bottom layer up: a module uses only those before it, which `tests/layers.rs` checks.
+// From the bottom layer up: a module uses only those before it, which a test checks.
 mod error;
 
 mod config;

@@ -4,6 +4,7 @@
 mod common;
 
 mod data;
+mod layer_types;
 mod metrics;
 mod models;
 mod outputs;

@@ -1,5 +1,5 @@
-//! Authenticated connections that carry frames: what rendezvous and the control plane run on, and
-//! what data links start as.
+//! Connections that open with a handshake and then carry frames: what rendezvous and the control
+//! plane run on, and what data links start as.
 
 pub(crate) mod address;
 mod connection;

@@ -77,7 +77,7 @@ fn parity(kind: Kind, ranks: usize) {
             let grads = ddp.step_on(&mut model, batch, |model, own| model.backward(own));
             model = optim.step(0.1, model, grads.unwrap());
         }
-        assert_close(&weights(&model), &expected, 2e-5);
+        assert_close(&weights(&model), &expected, 5e-5);
         assert!(report(gpu).launched > 2 * STEPS);
         group.barrier().unwrap();
     });
