@@ -54,6 +54,20 @@ impl Communicator {
     ///
     /// If NCCL does not start on some rank, all get [`Error::Unavailable`].
     pub fn new(group: &Group, gpu: &Gpu) -> Result<Self> {
+        Self::connect(group, gpu, &[])
+    }
+
+    /// Like [`new`](Self::new), and also runs two small collectives. NCCL reaches its peers only
+    /// when a collective needs them, so this finds a broken link while the group can do without it.
+    pub fn with_trial(group: &Group, gpu: &Gpu) -> Result<Self> {
+        let trial = [
+            Collective::AllReduce(ReduceOp::Sum),
+            Collective::Broadcast { root: 0 },
+        ];
+        Self::connect(group, gpu, &trial)
+    }
+
+    fn connect(group: &Group, gpu: &Gpu, trial: &[Collective]) -> Result<Self> {
         let health = Health::new(group);
         let id = rendezvous::agree_on_id(group, gpu)?;
         let everyone = Vec::from_iter(0..health.world_size);
@@ -86,7 +100,7 @@ impl Communicator {
             bytes_sent: AtomicU64::new(0),
             deadline_thread: DeadlineThread::default(),
         };
-        self_test::run(&communicator, gpu).map_err(|error| {
+        self_test::run(&communicator, gpu, trial).map_err(|error| {
             match gpu.shared.context_failure.get() {
                 // Doing without NCCL would not bring the GPU back.
                 Some(context_failure) => {

@@ -20,6 +20,8 @@ pub(crate) struct Health {
     pub world_size: usize,
     generation: u64,
     failure: Arc<OnceLock<Error>>,
+    /// Set once NCCL has made the communicator on this rank.
+    is_initialized: Arc<AtomicBool>,
     /// Set after the self-test. Until then a failure does not abort the group, which can still do
     /// without NCCL.
     has_started: Arc<AtomicBool>,
@@ -33,8 +35,17 @@ impl Health {
             world_size: group.world_size(),
             generation: group.generation(),
             failure: Arc::default(),
+            is_initialized: Arc::default(),
             has_started: Arc::default(),
         }
+    }
+
+    pub fn mark_initialized(&self) {
+        self.is_initialized.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_initialized(&self) -> bool {
+        self.is_initialized.load(Ordering::SeqCst)
     }
 
     pub fn mark_started(&self) {

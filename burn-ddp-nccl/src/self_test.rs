@@ -3,8 +3,6 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use burn_ddp_gloo::ReduceOp;
-
 use crate::{Collective, Communicator, Error, Gpu, Result, Work};
 
 /// How often the ranks tell each other how starting goes.
@@ -15,17 +13,13 @@ const BUSY: u8 = 0;
 const READY: u8 = 1;
 const FAILED: u8 = 2;
 
-/// NCCL connects to its peers only when a collective needs them, so the test runs some.
-pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
+/// Waits until NCCL has started on all ranks, and has run the collectives of the `trial`.
+pub(crate) fn run(communicator: &Communicator, gpu: &Gpu, trial: &[Collective]) -> Result<()> {
     let health = &communicator.health;
     let enqueue = |collective| -> Result<Work> {
         Ok(communicator.enqueue("starting NCCL", collective, gpu.upload(&[1.0f32])?))
     };
-    let collectives = [
-        Collective::AllReduce(ReduceOp::Sum),
-        Collective::Broadcast { root: 0 },
-    ];
-    let calls = collectives.into_iter().map(enqueue).collect();
+    let calls = trial.iter().copied().map(enqueue).collect();
     let calls: Vec<Work> = match calls {
         Ok(calls) => calls,
         Err(error) => {
@@ -33,19 +27,20 @@ pub(crate) fn run(communicator: &Communicator, gpu: &Gpu) -> Result<()> {
             Vec::new()
         }
     };
+    let is_done = || health.is_initialized() && calls.iter().all(Work::is_done);
 
     let group = health.group.labelled("starting NCCL");
     // The worker enforces the time-out. This one is for when NCCL blocks it.
     let (since, limit) = (Instant::now(), health.timeout().saturating_mul(2));
     let failed_rank = loop {
         let round = Instant::now();
-        while !calls.iter().all(Work::is_done) && round.elapsed() < ROUND {
+        while !is_done() && round.elapsed() < ROUND {
             thread::sleep(ROUND / 20);
         }
         if since.elapsed() > limit {
             health.fail(health.timeout_error("starting NCCL", limit));
         }
-        let own = match (calls.iter().all(Work::is_done), health.check()) {
+        let own = match (is_done(), health.check()) {
             (_, Err(_)) => FAILED,
             (true, Ok(())) => READY,
             (false, Ok(())) => BUSY,

@@ -261,3 +261,25 @@ fn a_rank_that_skips_it_makes_an_error_and_no_hang() {
         assert!(text.contains("different calls"), "{text}");
     });
 }
+
+#[test]
+fn a_namesake_does_not_keep_the_statistics_of_a_replay() {
+    #[derive(Module, Debug)]
+    struct SyncBatchNorm {
+        norm: BatchNorm,
+    }
+    on_threads(2, |group| {
+        let (norm, config) = (
+            plain(3, &device()),
+            DdpConfig::new().with_sync_buffers(false),
+        );
+        let (mut ddp, mut model) = Ddp::new(&group, SyncBatchNorm { norm }, config).unwrap();
+        let before = weights(&model);
+        let batch = Batch::new(images(&[1, 2], 5.0, &device()), group.rank() as f64);
+        let body =
+            |it: &SyncBatchNorm, x: Tensor<4>| backward(it, it.norm.forward(x).flatten(1, 3));
+        ddp.step_on(&mut model, batch, body).unwrap();
+        drop(model.valid());
+        assert_eq!(weights(&model) == before, group.rank() == 0);
+    });
+}

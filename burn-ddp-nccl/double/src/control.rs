@@ -35,6 +35,8 @@ pub enum Fault {
     AbortBlocks,
     /// Kernels do not finish, and polling an event blocks while one hangs.
     DriverBlocks,
+    /// Kernels do not finish, as when the peers are in processes that never run theirs.
+    PeersElsewhere,
 }
 
 /// One of the two events that order a collective against compute.

@@ -169,7 +169,7 @@ impl Machine {
         let mut streams = self.streams.values().filter(|stream| stream.gpu == gpu);
         matches!(
             self.gpus[&gpu].fault,
-            Fault::KernelHangs | Fault::DriverBlocks
+            Fault::KernelHangs | Fault::DriverBlocks | Fault::PeersElsewhere
         ) && streams.any(|stream| stream.tasks.iter().any(is_live))
     }
 }

@@ -73,7 +73,7 @@ impl Machine {
         let (ranks, is_aborted) = (own.world_size, own.is_freed);
         let is_stalled = matches!(
             fault,
-            Fault::KernelHangs | Fault::AbortBlocks | Fault::DriverBlocks
+            Fault::KernelHangs | Fault::AbortBlocks | Fault::DriverBlocks | Fault::PeersElsewhere
         );
         if self.streams[&stream].polls < DELAY || is_stalled && !is_aborted {
             return false;

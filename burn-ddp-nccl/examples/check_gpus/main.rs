@@ -77,7 +77,7 @@ fn check(group: &Group, gpu: &Gpu, library: &Library, largest: usize) -> Result<
         "{:>12} {:>12} {:>12} {:>12}",
         "bytes", "time (us)", "algbw GB/s", "busbw GB/s"
     ));
-    let communicator = Communicator::new(group, gpu)?;
+    let communicator = Communicator::with_trial(group, gpu)?;
     for bytes in (10..32)
         .step_by(2)
         .map(|power| 1 << power)

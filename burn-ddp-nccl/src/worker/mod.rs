@@ -89,6 +89,7 @@ pub(crate) fn run(
         .map_err(|error| error.to_string());
     let started = watchdog.and_then(|()| worker.shared.handle.start_init(id));
     let started = worker.wait_until_ready(started, "starting NCCL", worker.health.timeout());
+    let started = started.inspect(|()| worker.health.mark_initialized());
     match started.and_then(|()| worker.serve(&requests)) {
         Ok(()) => worker.finalize(),
         Err(error) => worker.abort_after(error, requests),

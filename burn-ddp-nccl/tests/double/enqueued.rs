@@ -62,7 +62,7 @@ fn a_committed_call_that_hangs_ends_its_context_and_not_on_garbage() {
     assert!(communicator.commit().is_err());
 
     rank.group.regroup().unwrap();
-    let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
+    let error = Communicator::with_trial(&rank.group, &rank.gpu).unwrap_err();
     assert!(
         matches!(&error, Error::Device(it) if it.contains("is lost")),
         "{error}"
@@ -89,7 +89,7 @@ fn the_communicators_of_a_gpu_launch_in_the_order_of_their_calls() {
         let subgroup = rank.group.subgroup(&[1, 0]).unwrap().unwrap();
         let (whole, part) = (
             rank.connect(),
-            Communicator::new(&subgroup, &rank.gpu).unwrap(),
+            Communicator::with_trial(&subgroup, &rank.gpu).unwrap(),
         );
         // On one rank, the first call's thread is slow to launch it.
         if rank.group.rank() == 0 {

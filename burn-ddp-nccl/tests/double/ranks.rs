@@ -32,7 +32,7 @@ impl Rank {
     }
 
     pub fn connect(&self) -> Communicator {
-        Communicator::new(&self.group, &self.gpu).unwrap()
+        Communicator::with_trial(&self.group, &self.gpu).unwrap()
     }
 
     pub fn ones(&self, len: usize) -> Buffer {

@@ -63,7 +63,7 @@ fn a_failure_to_start_frees_the_ranks_that_wait() {
                 Fault::InitHangs
             },
         );
-        let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
+        let error = Communicator::with_trial(&rank.group, &rank.gpu).unwrap_err();
         assert_mentions(
             &error,
             &[
@@ -93,7 +93,7 @@ fn a_failure_in_the_first_collective_is_one_to_start() {
         if rank.group.rank() == 1 {
             inject(rank.index, Fault::LaunchFails);
         }
-        let error = Communicator::new(&rank.group, &rank.gpu).unwrap_err();
+        let error = Communicator::with_trial(&rank.group, &rank.gpu).unwrap_err();
         assert!(matches!(error, Error::Unavailable(_)));
         assert_mentions(&error, &["starting NCCL", "failed on rank 1"]);
         rank.group.barrier().unwrap();

@@ -50,7 +50,7 @@ impl Connect for Nccl {
         peers: &HostGroup,
         must_wait: bool,
     ) -> Result<Result<Arc<dyn Connection>, String>> {
-        match Communicator::new(peers, &self.gpu) {
+        match Communicator::with_trial(peers, &self.gpu) {
             Ok(communicator) => Ok(Ok(Arc::new(NcclTransport {
                 communicator,
                 nccl: self.clone(),
