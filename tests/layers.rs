@@ -1,5 +1,5 @@
-//! The layers of burn-ddp: a top-level module uses only those that `lib.rs` declares before it, so
-//! there is no cycle, and only `tape` reaches into Burn's autodiff.
+//! The layers of burn-ddp: a top-level module uses only those below it in the diagram of
+//! `docs/architecture.md`, so there is no cycle. Only `tape` reaches into Burn's autodiff.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -84,11 +84,24 @@ fn names_from_root(words: &[String], depth: usize) -> Vec<&str> {
     names
 }
 
+/// The modules of the diagram, lowest first.
+fn layers() -> Vec<&'static str> {
+    let diagram = include_str!("../docs/architecture.md")
+        .split("```")
+        .nth(1)
+        .unwrap();
+    let rows = diagram
+        .lines()
+        .skip(1)
+        .filter_map(|row| row.split(' ').next());
+    Vec::from_iter(rows).into_iter().rev().collect()
+}
+
 fn top_module(path: &str) -> &str {
     path.split(['/', '.']).next().unwrap()
 }
 
-/// Each use of a later module, as `path uses module`.
+/// Each use of a higher module, as `path uses module`.
 fn upward_uses(sources: &Sources) -> BTreeSet<String> {
     let mut files: BTreeMap<&str, Vec<String>> = sources
         .iter()
@@ -96,7 +109,9 @@ fn upward_uses(sources: &Sources) -> BTreeSet<String> {
         .collect();
     let lib = files.remove("lib.rs").unwrap();
     let declarations = lib.windows(2).filter(|pair| pair[0] == "mod");
-    let order: Vec<&str> = declarations.map(|pair| pair[1].as_str()).collect();
+    let declared: BTreeSet<&str> = declarations.map(|pair| pair[1].as_str()).collect();
+    let order = layers();
+    assert_eq!(declared, order.iter().copied().collect());
     let layer = |module| order.iter().position(|it| *it == module);
 
     // The module behind each name in the root: a module's own, or one that it re-exports.
@@ -176,12 +191,12 @@ fn burn_ddp_sources() -> Sources {
 }
 
 #[test]
-fn each_module_uses_only_those_before_it() {
+fn each_module_uses_only_those_below_it() {
     assert_eq!(upward_uses(&burn_ddp_sources()), BTreeSet::new());
 }
 
 #[test]
-fn a_use_of_a_later_module_is_found_however_it_is_written() {
+fn a_use_of_a_higher_module_is_found_however_it_is_written() {
     for (path, line, module) in [
         ("comm/group.rs", "use crate::step::Step;", "step"),
         (

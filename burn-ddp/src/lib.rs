@@ -30,33 +30,23 @@
 #[cfg(test)]
 extern crate self as burn_ddp;
 
-// From the bottom layer up: a module uses only those before it, which a test checks.
-mod error;
-
-mod config;
-mod support;
-
-mod tensor;
-
-mod comm;
-mod tape;
-
-mod data;
-mod params;
-mod telemetry;
-
-mod step;
-
 mod checkpoint;
-mod nn;
-mod strategy;
-
-mod elastic;
-
+mod comm;
+mod config;
+mod data;
 mod ddp;
-
+mod elastic;
+mod error;
 #[cfg(feature = "train")]
 mod learner;
+mod nn;
+mod params;
+mod step;
+mod strategy;
+mod support;
+mod tape;
+mod telemetry;
+mod tensor;
 
 pub use burn_ddp_gloo::{
     Collective, Element, Error as GroupError, Group as HostGroup, GroupConfig, LinkKind, ReduceOp,
