@@ -74,8 +74,13 @@ fn names_from_root(words: &[String], depth: usize) -> Vec<&str> {
             "}" => drop(braces_are_modules.pop()),
             _ => {}
         }
+        assert!(!starts_with(&words[at..], "crate as"), "cannot follow it");
         let depth = depth + braces_are_modules.iter().filter(|it| **it).count();
-        for root in ["crate : :".into(), vec!["super : :"; depth].join(" ")] {
+        for root in [
+            "crate : :".into(),
+            "burn_ddp : :".into(),
+            vec!["super : :"; depth].join(" "),
+        ] {
             if starts_with(&words[at..], &root) {
                 names.extend(first_names(&words[at + root.split(' ').count()..]));
             }
@@ -112,62 +117,89 @@ fn upward_uses(sources: &Sources) -> BTreeSet<String> {
     let declared: BTreeSet<&str> = declarations.map(|pair| pair[1].as_str()).collect();
     let order = layers();
     assert_eq!(declared, order.iter().copied().collect());
-    let layer = |module| order.iter().position(|it| *it == module);
+    let layer = |module: &str| order.iter().position(|it| *it == module);
 
-    // The module behind each name in the root: a module's own, or one that it re-exports.
+    // The module behind each name in the root: its own, one that it re-exports, or another crate.
     let mut homes: BTreeMap<&str, &str> = order.iter().map(|it| (*it, *it)).collect();
     for statement in lib.split(|word| word == ";") {
         let path = statement
             .split(|word| word == "use")
             .nth(1)
             .unwrap_or_default();
-        if let Some(module) = path.first().filter(|it| layer(it.as_str()).is_some()) {
+        if let Some(home) = path.first() {
+            let is_ours = layer(home).is_some() || home.starts_with("burn_ddp_");
             assert!(
-                !path.contains(&"*".into()),
-                "re-export {module}'s items by name"
+                is_ours && !path.contains(&"*".into()),
+                "cannot follow {path:?}"
             );
             let names = path.iter().filter(|it| it.starts_with(char::is_alphabetic));
-            homes.extend(names.map(|name| (name.as_str(), module.as_str())));
+            homes.extend(names.map(|name| (name.as_str(), home.as_str())));
         }
     }
 
-    // A method that one module adds to another's type is used with no path at all. `barrier` is
-    // left out, because the host group has one too.
+    // A method that a module adds to another's type is called with no path. Only `ProcessGroup`
+    // may have such methods, which are then known by their names.
     let mut added_methods = BTreeMap::new();
     for (path, words) in &files {
-        for at in 0..words.len().saturating_sub(2) {
-            let home = homes.get(words[at + 1].as_str());
-            if words[at] == "impl"
-                && words[at + 2] == "{"
-                && home.is_some_and(|it| *it != top_module(path))
-            {
-                let items = inside_braces(&words[at + 2..]).into_iter();
-                let methods =
-                    items.filter(|(depth, it)| *depth == 0 && it[0] == "fn" && it[1] != "barrier");
-                added_methods.extend(methods.map(|(_, it)| (it[1].as_str(), top_module(path))));
-            }
+        let module = top_module(path);
+        let own = files
+            .iter()
+            .filter(|(other, _)| top_module(other) == module);
+        let own = own.flat_map(|(_, words)| words.windows(2));
+        let own_types = BTreeSet::from_iter(
+            own.filter(|it| it[0] == "struct" || it[0] == "enum")
+                .map(|it| &it[1]),
+        );
+        for (name, block) in inherent_impls(words).filter(|(name, _)| !own_types.contains(name)) {
+            assert_eq!(name, "ProcessGroup", "{path} adds to another module's type");
+            let methods = inside_braces(block)
+                .into_iter()
+                .filter(|(_, it)| it[0] == "fn");
+            added_methods.extend(methods.map(|(_, it)| (it[1].as_str(), module)));
         }
     }
 
     let mut found = BTreeSet::new();
     for (path, words) in &files {
         let depth = path.trim_end_matches("/mod.rs").split('/').count();
-        let names = names_from_root(words, depth);
-        assert!(
-            !names.contains(&"*"),
-            "{path} must import from the root by name"
-        );
-        let named = names.into_iter().filter_map(|name| homes.get(name));
-        let called = words
-            .iter()
-            .filter_map(|word| added_methods.get(word.as_str()));
-        for module in named.chain(called) {
-            if layer(module).unwrap() > layer(top_module(path)).unwrap() {
-                found.insert(format!("{path} uses {module}"));
-            }
+        let home = |name| {
+            homes
+                .get(name)
+                .unwrap_or_else(|| panic!("{path}: cannot follow {name}"))
+        };
+        let named = names_from_root(words, depth).into_iter().map(home);
+        // The host group, which is called `peers`, has a `barrier` too.
+        let calls = words
+            .windows(3)
+            .filter(|it| it[2] != "barrier" || it[0] == "group" || it[0] == "self");
+        let called = calls.filter_map(|it| added_methods.get(it[2].as_str()));
+        for module in named
+            .chain(called)
+            .filter(|it| layer(it) > layer(top_module(path)))
+        {
+            found.insert(format!("{path} uses {module}"));
         }
     }
     found
+}
+
+/// Each `impl` of no trait: the name of its type, and the words from its opening brace on.
+fn inherent_impls(words: &[String]) -> impl Iterator<Item = (&String, &[String])> {
+    let is_item = |&at: &usize| words[at] == "impl" && "{};)".contains(&words[at - 1]);
+    (1..words.len()).filter(is_item).filter_map(|at| {
+        let (mut angles, mut name) = (0, None);
+        for (offset, word) in words[at..].iter().enumerate() {
+            match word.as_str() {
+                "<" => angles += 1,
+                ">" => angles -= 1,
+                "for" => return None,
+                "{" => return Some((name?, &words[at + offset..])),
+                _ if angles == 0 => name = Some(word),
+                _ => {}
+            }
+        }
+        None
+    })
 }
 
 /// All but the folders of unit tests, which may use the whole crate.
@@ -221,6 +253,7 @@ fn a_use_of_a_higher_module_is_found_however_it_is_written() {
             "fn f() { group.broadcast_module(m, 0); }",
             "params",
         ),
+        ("data/batch.rs", "fn f() { group.barrier(); }", "step"),
     ] {
         let mut sources = burn_ddp_sources();
         sources.get_mut(path).unwrap().push_str(line);
@@ -240,4 +273,13 @@ fn only_tape_reaches_into_autodiff() {
     let files = sources.iter().filter(|(_, text)| reaches_in(text));
     let modules: BTreeSet<&str> = files.map(|(path, _)| top_module(path)).collect();
     assert_eq!(modules, BTreeSet::from(["tape"]));
+}
+
+#[test]
+#[should_panic(expected = "elastic/mod.rs adds to another module's type")]
+fn no_other_type_is_spread_over_modules() {
+    let mut sources = burn_ddp_sources();
+    let line = "impl<T> crate::Batch<T> { fn f() {} }";
+    sources.get_mut("elastic/mod.rs").unwrap().push_str(line);
+    upward_uses(&sources);
 }

@@ -52,7 +52,8 @@ enum CheckedBy {
 impl Communicator {
     /// Connects the ranks' GPUs. Every rank of `group` calls it, each with a GPU of its own.
     ///
-    /// If NCCL does not start on some rank, all get [`Error::Unavailable`].
+    /// If NCCL does not start on some rank, all get [`Error::Unavailable`]. A broken link shows
+    /// only in the first collective, unless you use [`with_trial`](Self::with_trial).
     pub fn new(group: &Group, gpu: &Gpu) -> Result<Self> {
         Self::connect(group, gpu, &[])
     }

@@ -14,7 +14,7 @@
 //!
 //! let group = Group::from_env()?;
 //! let gpu = Gpu::open(&Library::load()?, group.local_rank())?;
-//! let communicator = Communicator::new(&group, &gpu)?;
+//! let communicator = Communicator::with_trial(&group, &gpu)?;
 //!
 //! let buffer = gpu.upload(&[1.0f32, 2.0])?;
 //! let buffer = communicator.all_reduce("example", buffer, ReduceOp::Sum).wait()?;

@@ -1,14 +1,14 @@
 //! The wrapper that a training loop talks to.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
 use crate::elastic::{self, CustomLoop};
 use crate::params::{AnyModel, Model};
-use crate::step::{Place, Stepper};
+use crate::step::{MicroBatchKind, Stepper, Strategy};
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
 use crate::{
@@ -69,8 +69,8 @@ impl Ddp {
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
         let (scale, openings) = (1.0, None);
-        let place = Place::Last { scale, openings };
-        (self.stepper).micro_batch(place, &mut Model::new(model), batch, body)
+        let kind = MicroBatchKind::Last { scale, openings };
+        (self.stepper).micro_batch(kind, &mut Model::new(model), batch, body)
     }
 
     /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
@@ -83,19 +83,17 @@ impl Ddp {
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<()> {
         let model = &mut Model::new(model);
-        (self.stepper.micro_batch(Place::Earlier, model, batch, body)).map(drop)
+        (self
+            .stepper
+            .micro_batch(MicroBatchKind::Earlier, model, batch, body))
+        .map(drop)
     }
 
-    /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
+    /// Sends gradients through `hook`, in kind of [`DdpConfig::compression`]. Every rank sets
     /// the same kind of hook, between the same two steps.
     pub fn set_hook(&mut self, hook: impl CommHook) {
-        let stepper = &mut self.stepper;
-        stepper.strategy = Arc::new(Replicated::new(
-            &stepper.group,
-            &stepper.config,
-            Some(Box::new(hook)),
-        ));
-        stepper.progress.hook_state = HookState::default();
+        self.stepper.strategy = strategy(&self.stepper.config, Some(Box::new(hook)));
+        self.stepper.progress.hook_state = HookState::default();
     }
 
     /// The number of steps taken.
@@ -145,7 +143,15 @@ impl Ddp {
     }
 }
 
-/// Chooses the strategy that `config` asks for, and starts all ranks from one `model`.
+/// The strategy that `config` asks for, with the user's own `hook` if there is one.
+fn strategy(config: &DdpConfig, hook: Option<Box<dyn CommHook>>) -> Arc<dyn Strategy> {
+    Arc::new(Replicated {
+        bucket_bytes: config.bucket_bytes,
+        hook: (hook.or_else(|| built_in_hook(config.compression))).map(Mutex::new),
+    })
+}
+
+/// Starts all ranks from one `model`, for a custom loop or the Learner.
 pub(crate) fn start(
     group: &ProcessGroup,
     model: &mut dyn AnyModel,
@@ -167,9 +173,8 @@ pub(crate) fn start(
             group.device()
         ));
     }
-    let hook = hook.or_else(|| built_in_hook(config.compression));
-    let strategy = Replicated::new(group, &config, hook);
-    let mut stepper = Stepper::new(group, config, device, Arc::new(strategy))?;
+    let strategy = strategy(&config, hook);
+    let mut stepper = Stepper::new(group, config, device, strategy)?;
     elastic::start(&mut stepper, model, inventory)?;
     Ok(stepper)
 }

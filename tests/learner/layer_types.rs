@@ -20,8 +20,8 @@ struct SyncBatchNorm {
 #[derive(Module, Debug)]
 struct WithNorms {
     spy: Spy,
-    ours: Vec<burn_ddp::SyncBatchNorm>,
     namesake: Option<SyncBatchNorm>,
+    ours: Vec<burn_ddp::SyncBatchNorm>,
 }
 
 impl TrainStep for WithNorms {

@@ -18,7 +18,7 @@ const OPS: [ReduceOp; 5] = [
 
 /// Runs every check, and panics on a wrong value.
 pub fn run(group: &Group, gpu: &Gpu) -> Result<()> {
-    let communicator = Communicator::new(group, gpu)?;
+    let communicator = Communicator::with_trial(group, gpu)?;
     let suite = Suite {
         communicator,
         gpu,
@@ -44,7 +44,7 @@ pub fn run(group: &Group, gpu: &Gpu) -> Result<()> {
     drop(suite);
     group.regroup()?;
     let suite = Suite {
-        communicator: Communicator::new(group, gpu)?,
+        communicator: Communicator::with_trial(group, gpu)?,
         gpu,
         rank: group.rank(),
         world_size: group.world_size(),

@@ -7,9 +7,10 @@ use burn::tensor::Bytes;
 
 use super::about;
 use crate::Result;
+use crate::params::flush_batch_norm;
 
 pub(crate) fn save_model<M: Module>(model: &M) -> Result<Vec<u8>> {
-    drop(model.valid()); // flushes batch-norm statistics
+    flush_batch_norm(model);
     Ok(model
         .clone()
         .into_record()
@@ -20,7 +21,7 @@ pub(crate) fn save_model<M: Module>(model: &M) -> Result<Vec<u8>> {
 
 /// The loaded model has the saved one's `ParamId`s, under which optimizers keep their state.
 pub(crate) fn load_model<M: Module>(model: &M, bytes: Vec<u8>) -> Result<M> {
-    drop(model.valid()); // a pending batch-norm update would overwrite what is loaded
+    flush_batch_norm(model);
     let record = ModuleRecord::from_bytes(Bytes::from_bytes_vec(bytes)).map_err(about("model"))?;
     model
         .clone()

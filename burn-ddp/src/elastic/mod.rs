@@ -60,7 +60,7 @@ fn agree_on_start(stepper: &mut Stepper, model: &mut dyn AnyModel, now: &Invento
     stepper.progress.seed = seeds[0];
 
     compare_layouts(&stepper.group, now)?;
-    stepper.strategy.distribute(model, now)?;
+    stepper.strategy.distribute(stepper, model, now)?;
     stepper.buffers.mark_synced(model)?;
     if !stepper.config.broadcast_at_start {
         stepper.buffers.find_unsynced(now)?;

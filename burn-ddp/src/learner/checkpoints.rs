@@ -123,11 +123,11 @@ impl Checkpoints {
         let cause = format!(
             "no rank has all the files of that epoch; this one has the checkpoints {names:?}"
         );
-        cannot("find", &path)(cause)
+        file_error("find", &path, cause)
     }
 
     pub(super) fn unloadable(&self, name: &str, cause: Error) -> Error {
-        cannot("load", &self.directory.join(format!("*-{name}.bpk")))(cause)
+        file_error("load", &self.directory.join(format!("*-{name}.bpk")), cause)
     }
 
     /// The number of finished epochs in the newest checkpoint.
@@ -139,19 +139,23 @@ impl Checkpoints {
         let [model, optim, scheduler] = self.record_paths(name).map(|path| {
             fs::read(&path)
                 .map(Bytes::from_bytes_vec)
-                .map_err(cannot("read", &path))
+                .map_err(|error| file_error("read", &path, error))
         });
         let records = Records([model?, optim?, scheduler?]);
         let path = self.manifest_path(name);
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((records, None)),
-            bytes => bytes.map_err(cannot("read", &path))?,
+            bytes => bytes.map_err(|error| file_error("read", &path, error))?,
         };
-        let heading: Heading = decode(&bytes).map_err(cannot("read", &path))?;
+        let heading: Heading = decode(&bytes).map_err(|error| file_error("read", &path, error))?;
         if heading.version > MANIFEST_VERSION {
-            return Err(cannot("read", &path)("a newer burn-ddp wrote it; upgrade"));
+            return Err(file_error(
+                "read",
+                &path,
+                "a newer burn-ddp wrote it; upgrade",
+            ));
         }
-        let manifest = decode(&bytes).map_err(cannot("read", &path))?;
+        let manifest = decode(&bytes).map_err(|error| file_error("read", &path, error))?;
         Ok((records, Some(manifest)))
     }
 
@@ -173,7 +177,8 @@ impl Checkpoints {
         records: &Records,
         manifest: &Manifest,
     ) -> Result<()> {
-        fs::create_dir_all(&self.directory).map_err(cannot("create", &self.directory))?;
+        fs::create_dir_all(&self.directory)
+            .map_err(|error| file_error("create", &self.directory, error))?;
         self.remove_partials_before(manifest.saved_at);
         let newest = self.find(Resume::Latest);
         if newest.is_some_and(|found| found.name == name) {
@@ -193,16 +198,16 @@ impl Checkpoints {
         let mut written = Vec::new();
         for (index, (path, bytes)) in paths.zip(contents).enumerate() {
             let partial = self.directory.join(format!("partial-{saved_at}.{index}"));
-            write_durably(&partial, bytes).map_err(cannot("write", &partial))?;
+            write_durably(&partial, bytes).map_err(|error| file_error("write", &partial, error))?;
             written.push((partial, path));
         }
         if let Some((partial, _)) = written.iter().find(|(partial, _)| !partial.exists()) {
-            return Err(cannot("write", partial)("another rank has taken over"));
+            return Err(file_error("write", partial, "another rank has taken over"));
         }
         // Files of an earlier run by this name must never mix with the new ones.
         self.remove(name)?;
         for (partial, path) in written {
-            fs::rename(partial, &path).map_err(cannot("write", &path))?;
+            fs::rename(partial, &path).map_err(|error| file_error("write", &path, error))?;
         }
         #[cfg(unix)]
         fs::File::open(&self.directory)
@@ -238,7 +243,7 @@ impl Checkpoints {
         for path in iter::once(self.manifest_path(name)).chain(self.record_paths(name)) {
             match fs::remove_file(&path) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    return Err(cannot("delete", &path)(error));
+                    return Err(file_error("delete", &path, error));
                 }
                 _ => {}
             }
@@ -314,10 +319,9 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()
 }
 
-/// For `map_err`: says what could not be done to which file.
-fn cannot<E: fmt::Display>(verb: &str, path: &Path) -> impl FnOnce(E) -> Error {
+fn file_error(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
     let path = path.display();
-    move |cause| Error::State(format!("cannot {verb} the checkpoint file {path}: {cause}"))
+    Error::State(format!("cannot {verb} the checkpoint file {path}: {cause}"))
 }
 
 fn for_burn(error: Error) -> CheckpointerError {

@@ -15,6 +15,7 @@ use burn::train::{Learner, LearnerModel, LearningCheckpointer};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{about, load_model, load_optimizer};
+use crate::params::flush_batch_norm;
 use crate::support::lock;
 use crate::{Error, Result};
 
@@ -83,7 +84,7 @@ impl Records {
         learner: &Learner<M>,
         store: &EventStoreClient,
     ) -> Result<Self> {
-        drop(learner.model().valid()); // flushes batch-norm statistics
+        flush_batch_norm(&learner.model());
         let capture = Capture::default();
         let errors = burn::train::Interrupter::new();
         let mut checkpointer = LearningCheckpointer::new(

@@ -12,7 +12,7 @@ pub(super) struct RollCall {
     /// The items and the weight of each micro-batch, over all ranks. None are left at the end of
     /// the data.
     pub(super) totals: Vec<(usize, f64)>,
-    /// Those of the step, which saves it a round trip.
+    /// Every rank's opening of the step, sent early to save a round trip.
     pub(super) openings: Option<Vec<Opening>>,
 }
 

@@ -9,6 +9,7 @@ use super::records::Records;
 use super::trainer::Trainer;
 use crate::checkpoint::{Snapshot, StoredTensors};
 use crate::comm::{decode, encode, gather, share_bytes};
+use crate::params::flush_batch_norm;
 use crate::{Position, Result};
 
 pub(super) struct Saver<'a, M: LearnerModel> {
@@ -122,7 +123,7 @@ impl<'a, M: LearnerModel> Saver<'a, M> {
         let epoch = manifest.position.epoch;
         let is_due = self.outputs.first_rank.is_us() && self.last_epoch < epoch;
         if let Some(checkpointer) = self.checkpointer.as_mut().filter(|_| is_due) {
-            drop(trainer.learner.model().valid()); // flushes batch-norm statistics
+            flush_batch_norm(&trainer.learner.model());
             self.outputs.checkpoints.expect_epoch(epoch, manifest);
             checkpointer.checkpoint(trainer.learner, epoch, self.store);
             self.last_epoch = epoch;

@@ -6,7 +6,7 @@ use burn::train::{Learner, LearnerModel, TrainStep};
 use super::Settings;
 use super::roll_call::RollCall;
 use crate::params::{Inventory, Model, Versions};
-use crate::step::{Place, Stepper};
+use crate::step::{MicroBatchKind, Stepper};
 use crate::{Batch, Result, ddp, elastic};
 
 /// One of this rank's micro-batches, and its number of items.
@@ -25,7 +25,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         let (config, hook) = (settings.config.clone(), settings.hook.take());
         let stepper = group.report(ddp::start(group, model, config, hook))?;
         let mut trainer = Self { learner, stepper };
-        group.report(trainer.keep(model))?;
+        group.report(trainer.write_back(model))?;
         Ok(trainer)
     }
 
@@ -49,18 +49,18 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             let batch = batch.unwrap_or_else(replay);
             let fraction = batch.weight() / totals[index].1;
             let openings = roll_call.openings.clone();
-            let place = match index + 1 == totals.len() {
-                true => Place::Last { scale, openings },
-                false => Place::Earlier,
+            let kind = match index + 1 == totals.len() {
+                true => MicroBatchKind::Last { scale, openings },
+                false => MicroBatchKind::Earlier,
             };
             let batch = batch.weighed_by(|_| fraction);
-            (self.stepper).micro_batch(place, &mut model, batch, |model, input| {
+            (self.stepper).micro_batch(kind, &mut model, batch, |model, input| {
                 let output = TrainStep::step(model, input);
                 outputs.extend(items.map(|items| (output.item, items)));
                 output.grads
             })
         });
-        self.keep(&model)?;
+        self.write_back(&model)?;
         // The optimizer can then update the parameters in place.
         drop(module);
         let gradients = gradients?;
@@ -73,7 +73,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         let mut module = self.learner.model();
         let mut model = Model::new(&mut module);
         elastic::check(&self.stepper, &mut model)?;
-        self.keep(&model)
+        self.write_back(&model)
     }
 
     /// Notes that the Learner's buffers are now equal on all ranks.
@@ -83,7 +83,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
 
     /// Gives the Learner what was written into `model`, a clone of the Learner's own. The only way
     /// in is a record, which is slow, so this is skipped where the two share all that changed.
-    fn keep(&mut self, model: &Model<M>) -> Result<()> {
+    fn write_back(&mut self, model: &Model<M>) -> Result<()> {
         let identity = |model: &M| -> Result<_> {
             let inventory = Inventory::of(model)?;
             let ids = Vec::from_iter(inventory.entries.iter().map(|entry| entry.autodiff_id));

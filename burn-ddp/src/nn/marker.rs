@@ -11,31 +11,40 @@ use burn::prelude::*;
 use crate::ProcessGroup;
 
 thread_local! {
-    static VISITS: Cell<u64> = const { Cell::new(0) };
+    static WAS_VISITED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The group of a `SyncBatchNorm`, as an empty module that counts its visits.
+/// The group of a `SyncBatchNorm`, as an empty module that notes when it is visited.
 #[derive(Clone, Debug)]
-pub(super) struct Marked(pub(super) ProcessGroup);
+pub(super) struct GroupField(pub(super) ProcessGroup);
 
 /// Whether `module` has a batch norm that takes its statistics from one rank's batch.
 #[cfg(feature = "train")]
 pub(crate) fn has_plain_batch_norm<M: Module>(module: &M) -> bool {
-    struct BatchNorms(u64);
-    impl ModuleVisitor for BatchNorms {
-        fn enter_module(&mut self, field: &str, container: &str) {
+    /// For the module and each field that is being visited, whether one was found in it.
+    struct Search(Vec<bool>);
+    impl ModuleVisitor for Search {
+        fn enter_module(&mut self, _: &str, container: &str) {
             // Burn's own layer can have no marker, so its name must do.
-            self.0 += u64::from((field, container) == ("running_mean", "Struct:BatchNorm"));
+            self.0.push(container == "Struct:BatchNorm");
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            if let (Some(found), Some(outer)) = (self.0.pop(), self.0.last_mut()) {
+                // The marker is the last field of a `SyncBatchNorm`, and cancels the one before it.
+                *outer = !WAS_VISITED.take() && (*outer || found);
+            }
         }
     }
-    let (mut all, before) = (BatchNorms(0), VISITS.get());
-    module.visit(&mut all);
-    all.0 > VISITS.get() - before
+    let mut search = Search(vec![false]);
+    WAS_VISITED.set(false);
+    module.visit(&mut search);
+    search.0 == [true]
 }
 
-impl Module for Marked {
+impl Module for GroupField {
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {
-        VISITS.set(VISITS.get() + 1);
+        WAS_VISITED.set(true);
     }
     fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
         self
@@ -60,13 +69,13 @@ impl Module for Marked {
     }
 }
 
-impl ModuleDisplayDefault for Marked {
+impl ModuleDisplayDefault for GroupField {
     fn content(&self, content: Content) -> Option<Content> {
         Some(content)
     }
 }
 
-impl ModuleDisplay for Marked {
+impl ModuleDisplay for GroupField {
     fn format(&self, _: DisplaySettings) -> String {
         format!("{:?}", self.0)
     }

@@ -4,8 +4,8 @@ use burn::module::{ModuleVisitor, Param};
 use burn::nn::BatchNorm;
 use burn::prelude::*;
 
-use super::marker::Marked;
-use crate::step::Active;
+use super::marker::GroupField;
+use crate::step::ActiveMicroBatch;
 use crate::tensor::widened;
 use crate::{ProcessGroup, Result};
 
@@ -18,7 +18,7 @@ use crate::{ProcessGroup, Result};
 pub struct SyncBatchNorm {
     /// The parameters and running statistics.
     pub norm: BatchNorm,
-    group: Marked,
+    group: GroupField,
 }
 
 impl SyncBatchNorm {
@@ -26,7 +26,7 @@ impl SyncBatchNorm {
     pub fn new(group: &ProcessGroup, norm: BatchNorm) -> Self {
         Self {
             norm,
-            group: Marked(group.clone()),
+            group: GroupField(group.clone()),
         }
     }
 
@@ -34,7 +34,7 @@ impl SyncBatchNorm {
     /// returned by the step.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let training = input.is_autodiff() && self.norm.training.is_enabled();
-        let Some(active) = Active::find(&self.group.0).filter(|_| training) else {
+        let Some(active) = ActiveMicroBatch::find(&self.group.0).filter(|_| training) else {
             return self.norm.forward(input);
         };
         self.normalize(&active, input.clone())
@@ -44,7 +44,11 @@ impl SyncBatchNorm {
             })
     }
 
-    fn normalize<const D: usize>(&self, active: &Active, input: Tensor<D>) -> Result<Tensor<D>> {
+    fn normalize<const D: usize>(
+        &self,
+        active: &ActiveMicroBatch,
+        input: Tensor<D>,
+    ) -> Result<Tensor<D>> {
         let (shape, dtype) = (input.shape(), input.dtype());
         let (batch, channels) = (shape[0], shape[1]);
         let spatial: usize = shape[2..].iter().product();
@@ -97,7 +101,7 @@ impl SyncBatchNorm {
 }
 
 /// A running statistic shows its id only to a visitor.
-struct MarkSynced<'a>(&'a Active);
+struct MarkSynced<'a>(&'a ActiveMicroBatch);
 
 impl ModuleVisitor for MarkSynced<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {

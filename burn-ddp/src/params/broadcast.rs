@@ -96,7 +96,7 @@ fn receive(
         for (index, (value, entry)) in values.iter_mut().zip(entries).enumerate() {
             let is_known_by_handle =
                 entry.autodiff_id.is_none() && launches_kernels(&entry.tensor.device());
-            *value = (is_known_by_handle && selected(index)).then_some(Value::Listed);
+            *value = (is_known_by_handle && selected(index)).then_some(Value::FromInventory);
         }
     }
     Ok(Values(values))

@@ -42,8 +42,7 @@ impl Inventory {
         let mut counter = Counter::default();
         module.visit(&mut counter);
         if counter.has_float_buffer {
-            // Batch norm holds its newest statistics back from visitors until this flushes them.
-            drop(module.valid());
+            flush_batch_norm(module);
         }
         let mut collector = Collector {
             entries: Vec::with_capacity(counter.floats),
@@ -97,6 +96,12 @@ impl Inventory {
         let entries = self.entries.iter().enumerate();
         entries.filter(|(_, entry)| entry.trainable && entry.tied_to.is_none())
     }
+}
+
+/// Batch norm holds its newest statistics back until this. Before it, a visitor or a record would
+/// miss them, and they would overwrite whatever is written.
+pub(crate) fn flush_batch_norm<M: Module>(module: &M) {
+    drop(module.valid());
 }
 
 impl Entry {

@@ -10,6 +10,6 @@ mod versions;
 pub(crate) use broadcast::{broadcast, enqueue_broadcast};
 pub use compare::digest;
 pub(crate) use compare::{compare_layouts, differences};
-pub(crate) use inventory::{Entry, Inventory};
+pub(crate) use inventory::{Entry, Inventory, flush_batch_norm};
 pub(crate) use model::{AnyModel, Model, Values};
 pub(crate) use versions::{Changes, Versions};

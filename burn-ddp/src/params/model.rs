@@ -6,7 +6,7 @@ use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
 use burn::tensor::kind::Basic;
 
-use super::{Entry, Inventory};
+use super::{Entry, Inventory, flush_batch_norm};
 use crate::Result;
 use crate::tensor::unflatten;
 
@@ -32,7 +32,7 @@ pub(super) enum Value {
     Flat(Tensor<1>),
     Host(TensorData),
     /// The tensor in the inventory.
-    Listed,
+    FromInventory,
 }
 
 impl<'a, M: Module> Model<'a, M> {
@@ -50,10 +50,10 @@ impl<'a, M: Module> Model<'a, M> {
         inventory: &Inventory,
         selected: impl Fn(&Entry) -> bool,
     ) {
-        // A pending batch-norm update would otherwise overwrite what is restored.
-        drop(self.module.valid());
+        flush_batch_norm(self.module);
         let earlier = |entry: &Entry| {
-            (!entry.trainable && entry.dtype.is_float() && selected(entry)).then_some(Value::Listed)
+            (!entry.trainable && entry.dtype.is_float() && selected(entry))
+                .then_some(Value::FromInventory)
         };
         self.replace(inventory, inventory.entries.iter().map(earlier).collect());
         self.was_overwritten = true;
@@ -76,7 +76,7 @@ impl<M: Module> AnyModel for Model<'_, M> {
     fn write(&mut self, inventory: &Inventory, Values(values): Values) {
         if values.iter().any(Option::is_some) {
             let mut given = values.iter().flatten();
-            self.was_overwritten |= given.any(|value| !matches!(value, Value::Listed));
+            self.was_overwritten |= given.any(|value| !matches!(value, Value::FromInventory));
             self.replace(inventory, values);
         }
     }
@@ -108,7 +108,7 @@ impl Writer<'_> {
                 Tensor::from_data(data, (&device, entry.dtype)),
                 entry,
             )),
-            (Some(Value::Listed), _) => Some(Tensor::from_dispatch(entry.tensor.dispatch())),
+            (Some(Value::FromInventory), _) => Some(Tensor::from_dispatch(entry.tensor.dispatch())),
             (None, _) => None,
         };
         self.written

@@ -14,15 +14,15 @@ use crate::tape::{Ladder, Taps};
 use crate::{Error, ProcessGroup, Result};
 
 /// For forward on any thread.
-static ON_GROUP: PerGroup<Mutex<Weak<Active>>> = PerGroup::new();
+static ON_GROUP: PerGroup<Mutex<Weak<ActiveMicroBatch>>> = PerGroup::new();
 
 thread_local! {
     /// Lets a collective on one group, such as a sub-group, find the micro-batch of another.
-    static ON_THIS_THREAD: RefCell<Weak<Active>> = const { RefCell::new(Weak::new()) };
+    static ON_THIS_THREAD: RefCell<Weak<ActiveMicroBatch>> = const { RefCell::new(Weak::new()) };
 }
 
 /// Only `taps` is locked while backward calls a hook, so a hook may use the rest.
-pub(crate) struct Active {
+pub(crate) struct ActiveMicroBatch {
     /// The weight of this rank's batch.
     pub(super) weight: f64,
     pub(super) taps: Arc<Taps<MicroBatch>>,
@@ -33,7 +33,7 @@ pub(crate) struct Active {
     synced_buffers: Mutex<HashSet<ParamId>>,
 }
 
-impl Active {
+impl ActiveMicroBatch {
     /// The micro-batch stays active until the result is dropped.
     pub(super) fn begin(
         group: &ProcessGroup,

@@ -31,8 +31,11 @@ pub(super) struct Announcement {
     pub(super) calls: u64,
 }
 
-/// By rank, its announcement and the buffers that it has changed.
-pub(super) struct Announcements(Vec<Announcement>, pub(super) Vec<Vec<u8>>);
+/// By rank.
+pub(super) struct Announcements {
+    ranks: Vec<Announcement>,
+    pub(super) changed_buffers: Vec<Vec<u8>>,
+}
 
 impl Announcement {
     pub(super) fn send(
@@ -42,8 +45,11 @@ impl Announcement {
         changes: &Changes,
     ) -> Result<Announcements> {
         let peers = peers.labelled(format!("backward or end of step {step}"));
-        let (all, changes) = gather_plain(&peers, self, changes.as_bytes())?;
-        Ok(Announcements(all, changes))
+        let (ranks, changed_buffers) = gather_plain(&peers, self, changes.as_bytes())?;
+        Ok(Announcements {
+            ranks,
+            changed_buffers,
+        })
     }
 
     /// Announces another backward, in the background.
@@ -58,15 +64,20 @@ impl Announcement {
 impl Announcements {
     /// The first rank that has `intent`.
     pub(super) fn first_with(&self, intent: Intent) -> Option<usize> {
-        self.0.iter().position(|rank| rank.intent == intent as u8)
+        self.ranks
+            .iter()
+            .position(|rank| rank.intent == intent as u8)
     }
 
     pub(super) fn slowest_rank(&self) -> usize {
-        let slowest = (0..self.0.len()).max_by_key(|&rank| self.0[rank].microseconds_worked);
+        let slowest =
+            (0..self.ranks.len()).max_by_key(|&rank| self.ranks[rank].microseconds_worked);
         slowest.unwrap_or(0)
     }
 
     pub(super) fn calls_are_equal(&self) -> bool {
-        self.0.iter().all(|rank| rank.calls == self.0[0].calls)
+        self.ranks
+            .iter()
+            .all(|rank| rank.calls == self.ranks[0].calls)
     }
 }

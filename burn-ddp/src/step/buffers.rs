@@ -60,7 +60,7 @@ impl BufferSync {
         })
     }
 
-    /// Keeps a step's `changes` for [`enqueue_usual`](Self::enqueue_usual).
+    /// Keeps a step's `changes` for [`enqueue_last_changes`](Self::enqueue_last_changes).
     pub(super) fn remember(&mut self, inventory: &Inventory, changes: Changes) {
         let now = (self.group.host().generation(), inventory.layout);
         self.last_changes = Some((now, changes));
@@ -68,7 +68,7 @@ impl BufferSync {
 
     /// Sends what the last step changed, before the ranks know what this one did. The message that
     /// ends the step then checks these calls too, so that the host need not wait for a GPU.
-    pub(super) fn enqueue_usual(
+    pub(super) fn enqueue_last_changes(
         &mut self,
         source: usize,
         inventory: &Inventory,

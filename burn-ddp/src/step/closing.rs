@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use burn::optim::GradientsParams;
 
-use super::Active;
+use super::ActiveMicroBatch;
 use super::announcements::{Announcement, Announcements, Intent};
 use super::buffers::BufferSync;
 use super::exchange::{Exchange, Reducer};
@@ -27,7 +27,7 @@ impl Closing {
     /// Afterwards `gradients` are the step's, and the buffers of `model` are equal on all ranks.
     pub(super) fn close(
         mut self,
-        active: &Active,
+        active: &ActiveMicroBatch,
         buffers: &mut BufferSync,
         model: &mut dyn AnyModel,
         gradients: &mut GradientsParams,
@@ -44,27 +44,30 @@ impl Closing {
             Some(inventory) => buffers.changes(inventory)?,
             None => Changes::none(entries.len()),
         };
+        let sendable = inventory.as_ref().filter(|_| self.reducer.ran_everywhere());
+        let enqueued =
+            sendable.map(|it| meter.waiting(|| buffers.enqueue_last_changes(source, it)));
+        let enqueued = enqueued.transpose()?.flatten();
         meter.waiting(|| {
-            let enqueued = match inventory.as_ref().filter(|_| self.reducer.ran_everywhere()) {
-                Some(inventory) => buffers.enqueue_usual(source, inventory)?,
-                None => None,
-            };
             let all = self.agree_on_end(active, &changes)?;
-            changes.merge(&all.1);
+            changes.merge(&all.changed_buffers);
             meter.set_slowest_rank(all.slowest_rank());
-            if all.first_with(Intent::EndAndRepair).is_some() {
-                self.repair(gradients)?;
-            }
-            if let Some(inventory) = &inventory {
-                buffers.sync(source, model, inventory, &changes, enqueued)?;
-                buffers.remember(inventory, changes);
-            }
-            Ok(self.reducer)
-        })
+            let must_repair = all.first_with(Intent::EndAndRepair);
+            must_repair.map_or(Ok(()), |_| self.repair(gradients))
+        })?;
+        if let Some(inventory) = &inventory {
+            meter.waiting(|| buffers.sync(source, model, inventory, &changes, enqueued))?;
+            buffers.remember(inventory, changes);
+        }
+        Ok(self.reducer)
     }
 
     /// Announces the end until all ranks do, and meanwhile follows the others' exchanges.
-    fn agree_on_end(&mut self, active: &Active, changes: &Changes) -> Result<Announcements> {
+    fn agree_on_end(
+        &mut self,
+        active: &ActiveMicroBatch,
+        changes: &Changes,
+    ) -> Result<Announcements> {
         let (group, number) = (self.reducer.step.group.clone(), self.reducer.step.number);
         let microseconds_worked = self.reducer.step.meter.worked().as_micros() as u64;
         let mut followed = match self.backwards {
@@ -165,7 +168,7 @@ impl Closing {
         for index in last_with_id.into_values() {
             let entry = &entries[index];
             let factor = match bypassed[index] == 1 || !ran.contains(&rank) {
-                true => weights.factor(weights.lasts[rank]),
+                true => weights.factor(weights.last_weights[rank]),
                 // It is the average already, so one rank adds it and the others add nothing.
                 false => f64::from(ran.first() == Some(&rank)),
             };

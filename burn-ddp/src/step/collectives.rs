@@ -2,7 +2,7 @@
 
 use burn::prelude::*;
 
-use super::Active;
+use super::ActiveMicroBatch;
 use super::micro_batch::MicroBatch;
 use crate::comm::{take_rows, with_rows};
 use crate::support::warn;
@@ -14,7 +14,7 @@ impl ProcessGroup {
     /// Waits until every rank has made this call, and its GPU has run the collectives of the steps
     /// before it. So a rank may exit right afterwards.
     pub fn barrier(&self) -> Result<()> {
-        if Active::find(self).is_none() {
+        if ActiveMicroBatch::find(self).is_none() {
             self.queue().synchronize()?;
         }
         Ok(self.host().barrier()?)
@@ -28,7 +28,7 @@ impl ProcessGroup {
     /// The sum of all ranks' tensors.
     pub fn all_reduce_with_grad<const D: usize>(&self, tensor: Tensor<D>) -> Result<Tensor<D>> {
         let (shape, device) = (tensor.shape(), tensor.device());
-        let active = Active::find(self);
+        let active = ActiveMicroBatch::find(self);
         let weight = active.as_ref().map_or(1.0, |active| active.weight);
         let input = flatten(tensor);
         let label = format!("differentiable sum of shape {shape}");
@@ -81,7 +81,7 @@ impl ProcessGroup {
         tensor: Tensor<D>,
     ) -> Result<Vec<Tensor<D>>> {
         let shape = tensor.shape();
-        let has_data = Active::find(self).is_none_or(|active| active.weight > 0.0);
+        let has_data = ActiveMicroBatch::find(self).is_none_or(|active| active.weight > 0.0);
         let rows = self.gather_rows(&shape, has_data)?;
         let start = |rank: usize| rows[..rank].iter().sum::<usize>();
         let own = self.rank();

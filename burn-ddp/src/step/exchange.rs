@@ -35,7 +35,7 @@ impl Reducer {
 
     /// How much the micro-batches that made the last exchange count in the step.
     pub(super) fn factor_of_last_exchange(&self) -> f64 {
-        self.step.weights.factor_of_lasts(&self.ran)
+        self.step.weights.factor_of_last_batches(&self.ran)
     }
 }
 
@@ -145,7 +145,7 @@ impl Exchange {
     ) -> Option<Tensor<1>> {
         let (weights, rank) = (&step.weights, step.group.rank());
         if let Some(last) = last {
-            self.earlier.add(entry, last, weights.lasts[rank]);
+            self.earlier.add(entry, last, weights.last_weights[rank]);
         }
         let mean = (self.earlier).take(entry, |weight| weight / weights.totals[rank]);
         self.used[entry] = mean.is_some();

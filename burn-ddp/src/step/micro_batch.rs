@@ -25,8 +25,8 @@ pub(super) struct MicroBatch {
     state: State,
     /// The number of `backward()` calls that have ended.
     backwards: usize,
-    /// By entry, whether a backward has returned a gradient for it through the taps.
-    returned: Vec<bool>,
+    /// By entry, whether a backward has given it a gradient through the taps.
+    got_gradient: Vec<bool>,
     /// By entry, whether its gradient may have grown after the end of a backward's taps.
     bypassed: Vec<bool>,
 }
@@ -79,7 +79,7 @@ impl Listener for MicroBatch {
         for (entry, gradient) in gradients.into_iter().enumerate() {
             self.bypassed[entry] |= bypassed[entry];
             if let Some(gradient) = gradient {
-                self.returned[entry] = true;
+                self.got_gradient[entry] = true;
                 backward.give(entry, gradient);
             }
         }
@@ -101,7 +101,7 @@ impl MicroBatch {
             weight,
             state,
             backwards: 0,
-            returned: vec![false; inventory.entries.len()],
+            got_gradient: vec![false; inventory.entries.len()],
             bypassed: vec![false; inventory.entries.len()],
         }
     }
@@ -228,8 +228,8 @@ impl MicroBatch {
         Ok((outcome, self.bypassed.iter().position(|it| *it)))
     }
 
-    /// Finds the `gradients` that grew unseen. One that has grown on top of an average can be
-    /// averaged again only if this micro-batch `is_whole_step`: else the two have different weights.
+    /// Finds the `gradients` that were added to after the last tap ran. What was added to an average
+    /// can be averaged again only if this micro-batch `is_whole_step`: else their weights differ.
     fn find_bypassed(
         &mut self,
         recording: &Recording,
@@ -237,14 +237,14 @@ impl MicroBatch {
         is_whole_step: bool,
     ) {
         let leaves = || self.inventory.leaves();
-        let returned = leaves().filter(|(index, _)| self.returned[*index]);
-        let returned: HashSet<_> = returned.map(|(_, entry)| entry.id).collect();
+        let tapped = leaves().filter(|(index, _)| self.got_gradient[*index]);
+        let tapped: HashSet<_> = tapped.map(|(_, entry)| entry.id).collect();
         let mut suspect = None;
         for (index, entry) in leaves() {
-            if !returned.contains(&entry.id) {
+            if !tapped.contains(&entry.id) {
                 // It can only be from a backward that met no tap at all.
                 self.bypassed[index] |= entry.tensor.has_gradient(gradients, entry.id);
-            } else if !self.bypassed[index] && recording.met_older_graph(index) {
+            } else if !self.bypassed[index] && recording.met_older_graph[index] {
                 self.bypassed[index] = is_whole_step;
                 suspect = Some(entry);
             }

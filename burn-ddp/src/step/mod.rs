@@ -27,11 +27,11 @@ use std::sync::Arc;
 
 use burn::prelude::*;
 
-pub(crate) use active::Active;
+pub(crate) use active::ActiveMicroBatch;
 pub use bucket::{BucketParam, GradBucket};
 pub(crate) use opening::Opening;
 pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
-pub(crate) use stepper::{Phase, Place, Stepper};
+pub(crate) use stepper::{MicroBatchKind, Phase, Stepper};
 pub use strategy::HookState;
 pub(crate) use strategy::{Route, Strategy};
 use weights::BatchWeights;

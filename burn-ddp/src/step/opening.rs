@@ -39,14 +39,14 @@ impl Opening {
             changed_a_buffer: (!changes.is_empty()).into(),
             wants_timeline: stepper.meter.wants_timeline().into(),
             on_gpu: launches_kernels(&stepper.device).into(),
-            accumulates: (stepper.phase.so_far().0 > 0).into(),
+            accumulates: stepper.phase.accumulated().is_some().into(),
             ..Self::zeroed()
         }
     }
 }
 
 /// Opens the step whose last micro-batch is `batch`. `scale` and `openings` are its
-/// [`Place`](super::Place)'s. Every rank makes this call.
+/// [`MicroBatchKind`](super::MicroBatchKind)'s. Every rank makes this call.
 pub(super) fn open<T>(
     stepper: &mut Stepper,
     model: &mut dyn AnyModel,
@@ -61,7 +61,7 @@ pub(super) fn open<T>(
     let peers = (group.host()).labelled(format!("start of step {number} of model {name:04x}"));
     let own = Opening {
         sampler: batch.sampler_hash(group.world_size()).unwrap_or(0),
-        total_weight: stepper.phase.so_far().1 + batch.weight(),
+        total_weight: stepper.phase.accumulated().map_or(0.0, |it| it.weight) + batch.weight(),
         last_weight: batch.weight(),
         ..Opening::of(stepper, &inventory, &changes)
     };
@@ -83,7 +83,7 @@ pub(super) fn open<T>(
     ensure_one_sampler(&all)?;
     let weights = BatchWeights {
         totals: all.iter().map(|rank| rank.total_weight).collect(),
-        lasts: all.iter().map(|rank| rank.last_weight).collect(),
+        last_weights: all.iter().map(|rank| rank.last_weight).collect(),
         scale,
     };
     let is_check_due = stepper.config.is_check_due(number);

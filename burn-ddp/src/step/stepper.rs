@@ -12,7 +12,7 @@ use super::accumulated::Accumulated;
 use super::buffers::BufferSync;
 use super::micro_batch::{MicroBatch, Outcome, State};
 use super::signals::SignalWatch;
-use super::{Active, HookState, Opening, Planner, Strategy, opening};
+use super::{ActiveMicroBatch, HookState, Opening, Planner, Strategy, opening};
 use crate::params::{AnyModel, Inventory, Model};
 use crate::support::{mix, panic_text, short_hash, warn};
 use crate::tape::Ladder;
@@ -50,7 +50,7 @@ pub(crate) struct Progress {
 }
 
 pub(crate) enum Phase {
-    /// The loss of a rank cut the start short, with this error. Recovery makes up for the rest.
+    /// The loss of a rank cut the start short, with this error. Recovery finishes the start.
     Starting(Error),
     BetweenSteps,
     /// With the model as the step found it, to go back to if the step fails.
@@ -67,17 +67,17 @@ impl Phase {
         Accumulated::default()
     }
 
-    /// The number and the weight of the step's micro-batches so far.
-    pub(super) fn so_far(&self) -> (u64, f64) {
+    /// What the step under way has accumulated.
+    pub(super) fn accumulated(&self) -> Option<&Accumulated> {
         match self {
-            Self::InStep(_, accumulated) => (accumulated.micro_batches, accumulated.weight),
-            _ => (0, 0.0),
+            Self::InStep(_, accumulated) => Some(accumulated),
+            _ => None,
         }
     }
 }
 
 /// Where a micro-batch stands in its step.
-pub(crate) enum Place {
+pub(crate) enum MicroBatchKind {
     Earlier,
     Last {
         /// What the step's weighted mean is multiplied by.
@@ -132,7 +132,7 @@ impl Stepper {
     /// Runs `body` on `batch`. After an error or a panic, the whole step is undone.
     pub(crate) fn micro_batch<M: Module, T>(
         &mut self,
-        place: Place,
+        kind: MicroBatchKind,
         model: &mut Model<M>,
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
@@ -141,7 +141,7 @@ impl Stepper {
         let body = |model: &M, item: Option<T>| {
             item.map_or_else(GradientsParams::new, |item| body(model, item))
         };
-        match catch_unwind(AssertUnwindSafe(|| self.run(place, model, batch, body))) {
+        match catch_unwind(AssertUnwindSafe(|| self.run(kind, model, batch, body))) {
             Ok(result) => (self.group.report(result)).inspect_err(|_| self.roll_back(model)),
             Err(panic) => {
                 let (step, text) = (self.progress.steps, panic_text(&*panic));
@@ -154,48 +154,51 @@ impl Stepper {
 
     fn run<M: Module, T>(
         &mut self,
-        place: Place,
+        kind: MicroBatchKind,
         model: &mut Model<M>,
         batch: Batch<T>,
         body: impl FnOnce(&M, Option<T>) -> GradientsParams,
     ) -> Result<GradientsParams> {
-        let (weight, (earlier, _), meter) =
-            (batch.weight(), self.phase.so_far(), self.meter.clone());
+        let (weight, meter) = (batch.weight(), self.meter.clone());
+        let earlier = self.phase.accumulated().map_or(0, |it| it.micro_batches);
         self.validate(weight)?;
         self.reseed(earlier);
         let started = meter.begin(self.group.bytes_sent());
-        let is_whole_step = earlier == 0 && matches!(place, Place::Last { scale: 1.0, .. });
+        let is_whole_step = earlier == 0 && matches!(kind, MicroBatchKind::Last { scale: 1.0, .. });
         if is_whole_step && weight > 0.0 && self.is_alone() {
             let gradients = body(model.module, batch.into_item());
             return self.count_step(None).map(|()| gradients);
         }
 
         let inventory = model.inventory()?;
-        let (inventory, state) = match place {
-            Place::Earlier => {
+        let (inventory, state) = match kind {
+            MicroBatchKind::Earlier => {
                 let inventory = Arc::new(inventory);
                 (
                     inventory.clone(),
                     State::Accumulating(self.phase.enter(&inventory)),
                 )
             }
-            Place::Last { scale, openings } => {
+            MicroBatchKind::Last { scale, openings } => {
                 let open = || opening::open(self, model, inventory, &batch, (scale, openings));
                 let reducer = meter.waiting(open)?;
                 (reducer.step.inventory.clone(), State::Computing(reducer))
             }
         };
 
-        let active = Active::begin(&self.group, &inventory, &self.ladder, weight, state);
-        let call = || body(&active.taps.attach(model.module), batch.into_item());
+        let active = ActiveMicroBatch::begin(&self.group, &inventory, &self.ladder, weight, state);
+        let call = || {
+            active
+                .taps
+                .run(model.module, |it| body(it, batch.into_item()))
+        };
         let mut gradients = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
             // The other ranks are sending buffers, and lose their GPUs if that cannot finish.
             if let Some(source) = active.taps.with_listener(|it, _| it.buffer_source()) {
-                let _ = self.buffers.enqueue_usual(source, &inventory);
+                let _ = self.buffers.enqueue_last_changes(source, &inventory);
             }
             resume_unwind(panic)
         });
-        // Before anything else takes a clone of a parameter, which would hide a bypass.
         let end = |it: &mut MicroBatch, recording: &_| it.end(recording, &mut gradients);
         let (outcome, bypassed) = active.taps.with_listener(end)?;
         if weight == 0.0 {
@@ -227,7 +230,7 @@ impl Stepper {
     fn validate(&self, weight: f64) -> Result<()> {
         let problem = if !(weight.is_finite() && weight >= 0.0) {
             format!("a batch's weight must be finite and not negative, but is {weight}")
-        } else if Active::find(&self.group).is_some() {
+        } else if ActiveMicroBatch::find(&self.group).is_some() {
             "a step began inside another: step each model in turn".into()
         } else {
             return Ok(());

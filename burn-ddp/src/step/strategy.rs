@@ -14,10 +14,15 @@ use crate::{Collective, Result};
 /// Every rank makes each call. What must outlast a step belongs in the [`HookState`], which is
 /// rolled back, saved and handed over for the strategy.
 pub(crate) trait Strategy: Send + Sync {
-    /// Gives `model`, whose inventory this is, the values that it starts with.
-    fn distribute(&self, model: &mut dyn AnyModel, inventory: &Inventory) -> Result<()>;
+    /// Gives `model`, whose inventory is `now`, the values that it starts with.
+    fn distribute(
+        &self,
+        stepper: &Stepper,
+        model: &mut dyn AnyModel,
+        now: &Inventory,
+    ) -> Result<()>;
 
-    /// Fails unless the ranks' models agree. `now` is the inventory of `model`.
+    /// Fails unless the ranks' models agree.
     fn check(&self, stepper: &Stepper, model: &mut dyn AnyModel, now: Inventory) -> Result<()>;
 
     /// Whether one rank alone gets plain Burn's gradients, and so needs no taps.

@@ -8,7 +8,7 @@ pub(crate) struct BatchWeights {
     /// By rank, the weight of all its micro-batches.
     pub(crate) totals: Vec<f64>,
     /// By rank, the weight of its last micro-batch.
-    pub(crate) lasts: Vec<f64>,
+    pub(crate) last_weights: Vec<f64>,
     /// What the weighted mean is multiplied by.
     pub(crate) scale: f64,
 }
@@ -23,8 +23,8 @@ impl BatchWeights {
     }
 
     /// The [`factor`](Self::factor) of the last micro-batches of `ranks` together.
-    pub(super) fn factor_of_lasts(&self, ranks: &[usize]) -> f64 {
-        self.factor(ranks.iter().map(|&rank| self.lasts[rank]).sum())
+    pub(super) fn factor_of_last_batches(&self, ranks: &[usize]) -> f64 {
+        self.factor(ranks.iter().map(|&rank| self.last_weights[rank]).sum())
     }
 
     /// Whether the transport's mean gives the bits that scaling and summing would, and so saves a

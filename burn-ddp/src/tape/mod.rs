@@ -7,7 +7,6 @@
 mod ladder;
 mod leaf;
 mod ops;
-mod recording;
 mod tapped;
 mod taps;
 mod uses;
@@ -18,8 +17,7 @@ use burn::prelude::*;
 
 pub(crate) use ladder::Ladder;
 use ops::{Backprop, Callback, Decorator};
-pub(crate) use recording::{Backward, Recording};
-pub(crate) use taps::{Listener, Taps};
+pub(crate) use taps::{Backward, Listener, Recording, Taps};
 pub(crate) use uses::NEVER_USED;
 
 use crate::{Error, Result};

@@ -12,8 +12,7 @@ use std::time::Instant;
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::prelude::*;
 
-use super::leaf::open_leaves;
-use super::recording::{Backward, Recording};
+use super::leaf::{Leaf, open_leaves};
 use super::tapped::Tapped;
 use super::uses::Uses;
 use super::{Backprop, Callback, Decorator, Gradients, Ladder, autodiff_id, record};
@@ -45,6 +44,39 @@ struct State<L: ?Sized> {
     listener: L,
 }
 
+impl<L: ?Sized> State<L> {
+    fn split(&mut self) -> (&mut Recording, &mut L) {
+        (&mut self.recording, &mut self.listener)
+    }
+}
+
+/// What the taps have seen. An *entry* is a tensor's place in the list that they were made from.
+pub(crate) struct Recording {
+    leaves: Vec<Option<Leaf>>,
+    uses: Uses,
+    /// By entry, the sum of what its taps have caught and nobody has taken.
+    caught: Vec<Option<Tensor<1>>>,
+    /// `None` outside a backward.
+    pass: Option<Pass>,
+    /// After [`Taps::run`]: by entry, whether an earlier graph may have added to its gradient.
+    pub(crate) met_older_graph: Vec<bool>,
+}
+
+/// How far the backward under way has come.
+#[derive(Default)]
+struct Pass {
+    /// When its first tap ran, and the level of its latest.
+    taps: Option<(Instant, usize)>,
+    /// The anchors whose tap or collective has run, and which have yet to run themselves.
+    open_anchors: usize,
+}
+
+/// A backward that is under way. Gradients are flat, and have no autodiff.
+pub(crate) struct Backward<'a> {
+    pub(crate) recording: &'a mut Recording,
+    gradients: &'a mut Gradients,
+}
+
 impl<L: Listener> Taps<L> {
     /// `leaves` are the trainable ones among `entries` tensors, each with its entry and its
     /// [`autodiff_id`].
@@ -68,6 +100,7 @@ impl<L: Listener> Taps<L> {
             uses: Uses::new(entries),
             caught: vec![None; entries],
             pass: None,
+            met_older_graph: Vec::new(),
         };
         for (entry, leaf) in places.into_iter().zip(opened) {
             recording.leaves[entry] = Some(leaf);
@@ -91,18 +124,21 @@ impl<L: Listener> Taps<L> {
         })
     }
 
-    /// A clone of `model` that is tapped for as long as this lives. The user's own stays as it is.
-    pub(crate) fn attach<M: Module>(self: &Arc<Self>, model: &M) -> M {
+    /// Runs `body` on a tapped clone of `model`. The user's own stays as it is.
+    pub(crate) fn run<M: Module, T>(self: &Arc<Self>, model: &M, body: impl FnOnce(&M) -> T) -> T {
         let taps = Arc::downgrade(self);
-        model.clone().apply_reparameterization(Tapped { taps })
+        let result = body(&model.clone().apply_reparameterization(Tapped { taps }));
+        // At once, because any later clone or drop of a parameter would change the answer.
+        let recording = &mut lock(&self.state).recording;
+        let met = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::met_older_graph);
+        recording.met_older_graph = recording.leaves.iter().map(met).collect();
+        result
     }
 
     /// Reaches the listener from outside backward.
     pub(crate) fn with_listener<T>(&self, visit: impl FnOnce(&mut L, &Recording) -> T) -> T {
-        let State {
-            recording,
-            listener,
-        } = &mut *lock(&self.state);
+        let mut state = lock(&self.state);
+        let (recording, listener) = state.split();
         visit(listener, recording)
     }
 
@@ -130,10 +166,8 @@ impl<L: Listener> Taps<L> {
             let gradient = node.take_gradient();
             let gradient = match taps.upgrade() {
                 Some(taps) => {
-                    let State {
-                        recording,
-                        listener,
-                    } = &mut *lock(&taps.state);
+                    let mut state = lock(&taps.state);
+                    let (recording, listener) = state.split();
                     recording.pass.get_or_insert_default().open_anchors += 1;
                     recording.uses.collectives_ahead -= 1;
                     let pass = &mut Backward::new(recording, node.gradients());
@@ -169,10 +203,8 @@ impl<L: Listener + ?Sized> Taps<L> {
     }
 
     fn catch(&self, entry: usize, level: usize, gradient: Tensor<1>, all: &mut Gradients) {
-        let State {
-            recording,
-            listener,
-        } = &mut *lock(&self.state);
+        let mut state = lock(&self.state);
+        let (recording, listener) = state.split();
         let pass = recording.pass.get_or_insert_default();
         pass.open_anchors += 1;
         pass.taps.get_or_insert_with(|| (Instant::now(), level)).1 = level;
@@ -182,10 +214,8 @@ impl<L: Listener + ?Sized> Taps<L> {
     }
 
     fn close_anchor(&self, all: &mut Gradients) {
-        let State {
-            recording,
-            listener,
-        } = &mut *lock(&self.state);
+        let mut state = lock(&self.state);
+        let (recording, listener) = state.split();
         let Some(pass) = &mut recording.pass else {
             return;
         };
@@ -215,5 +245,62 @@ impl<L: Listener + ?Sized> Taps<L> {
             self.on_anchor.clone(),
             Callback::new(on_backward),
         ))
+    }
+}
+
+impl Recording {
+    /// By entry, the number of uses before its first, or [`NEVER_USED`](super::NEVER_USED).
+    pub(crate) fn first_uses(&self) -> &[u32] {
+        self.uses.first()
+    }
+
+    /// Whether a backward has yet to reach a collective that forward recorded.
+    pub(crate) fn has_collectives_ahead(&self) -> bool {
+        self.uses.collectives_ahead > 0
+    }
+}
+
+impl<'a> Backward<'a> {
+    fn new(recording: &'a mut Recording, gradients: &'a mut Gradients) -> Self {
+        Self {
+            recording,
+            gradients,
+        }
+    }
+
+    /// When the first tap ran.
+    pub(crate) fn started_at(&self) -> Option<Instant> {
+        Some(self.recording.pass.as_ref()?.taps?.0)
+    }
+
+    /// Whether this backward can add nothing more to the gradient of `entry`.
+    pub(crate) fn is_complete(&self, entry: usize) -> bool {
+        let Recording { leaves, uses, .. } = &*self.recording;
+        let taps = self.recording.pass.as_ref().and_then(|pass| pass.taps);
+        uses.is_complete(entry, taps.map_or(usize::MAX, |(_, level)| level))
+            && !leaves[entry].as_ref().is_some_and(Leaf::is_bypassed)
+    }
+
+    /// At the end of backward: by entry, whether its gradient may yet grow by bypassing the taps.
+    pub(crate) fn bypassed(&self) -> Vec<bool> {
+        let leaves = &self.recording.leaves;
+        // A graph from before the micro-batch may reach any leaf.
+        let met_older_graph = leaves.iter().flatten().any(Leaf::met_older_graph);
+        let is_bypassed = |leaf: &Leaf| met_older_graph || leaf.is_bypassed();
+        let flags = leaves.iter().map(|it| it.as_ref().is_some_and(is_bypassed));
+        flags.collect()
+    }
+
+    /// Removes the gradient of `entry` so far: what its taps caught, and what bypassed them.
+    pub(crate) fn take(&mut self, entry: usize) -> Option<Tensor<1>> {
+        let bypassed = (self.recording.leaves[entry].as_ref()?.node).take(self.gradients);
+        sum(self.recording.caught[entry].take(), bypassed)
+    }
+
+    /// Adds to the gradient that `backward()` will return for `entry`.
+    pub(crate) fn give(&mut self, entry: usize, gradient: Tensor<1>) {
+        if let Some(leaf) = &self.recording.leaves[entry] {
+            leaf.node.give(self.gradients, gradient);
+        }
     }
 }

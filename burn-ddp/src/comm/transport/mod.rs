@@ -56,9 +56,10 @@ pub trait Transport: Debug + Send + Sync {
     }
 
     /// Whether it works on a GPU's tensors where they lie, with no copy to the host. It is then
-    /// given larger buckets. All ranks must answer alike.
+    /// given larger buckets. All ranks must answer alike. The default is for a transport that wraps
+    /// the built-in one, and passes on no more than its name.
     fn works_on_device(&self) -> bool {
-        false
+        self.name() == "nccl"
     }
 
     /// The bytes that this rank has sent other than through its [`HostGroup`].

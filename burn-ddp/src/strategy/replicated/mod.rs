@@ -14,51 +14,41 @@ use crate::params::{AnyModel, Entry, Inventory, broadcast, differences};
 use crate::step::{Bucketing, Gradients, Route, Step, Stepper, Strategy};
 use crate::support::lock;
 use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack};
-use crate::{
-    Collective, DdpConfig, Error, GradBucket, HookState, LinkKind, ProcessGroup, ReduceOp, Result,
-};
+use crate::{Collective, Error, GradBucket, HookState, LinkKind, ReduceOp, Result};
 
 const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
 
 pub(crate) struct Replicated {
-    group: ProcessGroup,
-    config: DdpConfig,
-    hook: Option<Mutex<Box<dyn CommHook>>>,
-}
-
-impl Replicated {
-    pub(crate) fn new(
-        group: &ProcessGroup,
-        config: &DdpConfig,
-        hook: Option<Box<dyn CommHook>>,
-    ) -> Self {
-        Self {
-            group: group.clone(),
-            config: config.clone(),
-            hook: hook.map(Mutex::new),
-        }
-    }
+    pub(crate) bucket_bytes: Option<usize>,
+    pub(crate) hook: Option<Mutex<Box<dyn CommHook>>>,
 }
 
 impl Strategy for Replicated {
-    fn distribute(&self, model: &mut dyn AnyModel, inventory: &Inventory) -> Result<()> {
-        match self.config.broadcast_at_start && self.group.world_size() > 1 {
-            true => broadcast(&self.group, model, inventory, 0, |_| true),
+    fn distribute(
+        &self,
+        stepper: &Stepper,
+        model: &mut dyn AnyModel,
+        now: &Inventory,
+    ) -> Result<()> {
+        match stepper.config.broadcast_at_start && stepper.group.world_size() > 1 {
+            true => broadcast(&stepper.group, model, now, 0, |_| true),
             false => Ok(()),
         }
     }
 
     /// The replicas must hold the same bits. On mixed hardware they take rank 0's parameters first.
     fn check(&self, stepper: &Stepper, model: &mut dyn AnyModel, mut now: Inventory) -> Result<()> {
-        if self.group.world_size() == 1 {
+        if stepper.group.world_size() == 1 {
             return Ok(());
         }
         if stepper.mixed_hardware {
-            broadcast(&self.group, model, &now, 0, |it| now.entries[it].trainable)?;
+            broadcast(&stepper.group, model, &now, 0, |it| {
+                now.entries[it].trainable
+            })?;
             now = model.inventory()?;
         }
-        let must_agree = |entry: &Entry| entry.trainable || self.config.sync_buffers;
-        match differences(&self.group, &now, must_agree)?.pop_first() {
+        let must_agree = |entry: &Entry| entry.trainable || stepper.config.sync_buffers;
+        match differences(&stepper.group, &now, must_agree)?.pop_first() {
             Some((index, (rank, reference))) => Err(Error::Drift {
                 path: now.entries[index].path.clone(),
                 rank,
@@ -75,7 +65,7 @@ impl Strategy for Replicated {
 
     fn bucketing(&self, step: &Step) -> Bucketing {
         Bucketing {
-            bytes: (self.config.bucket_bytes).unwrap_or_else(|| default_bucket_bytes(step)),
+            bytes: (self.bucket_bytes).unwrap_or_else(|| default_bucket_bytes(step)),
             // A hook is promised gradients that lie end to end.
             packing: Packing::aligned_if(step.on_gpu && self.hook.is_none()),
         }
@@ -87,7 +77,7 @@ impl Strategy for Replicated {
             return Route::Send(Collective::AllReduce(ReduceOp::Mean), bucket.tensor);
         }
         // Scaled before the sum, which could otherwise overflow a half-precision type.
-        let factor = weights.factor(weights.totals[self.group.rank()]);
+        let factor = weights.factor(weights.totals[step.group.rank()]);
         bucket.tensor = scaled(bucket.tensor, factor);
         match &self.hook {
             Some(hook) => route_of(lock(hook).reduce(bucket, state)),
@@ -106,14 +96,14 @@ impl Strategy for Replicated {
         let label = format!("repair of step {}", step.number);
         let entries = &step.inventory.entries;
         let mut anywhere: Vec<u8> = terms.iter().map(|term| u8::from(term.is_some())).collect();
-        let peers = self.group.host().labelled(label.as_str());
+        let peers = step.group.host().labelled(label.as_str());
         peers.all_reduce(&mut anywhere, ReduceOp::Max)?;
         let present: Vec<usize> = (0..entries.len()).filter(|&it| anywhere[it] == 1).collect();
 
         for chunk in step.inventory.groups(&present, CHUNK_BYTES) {
             let own = |&it: &usize| terms[it].take().unwrap_or_else(|| entries[it].zeros());
             let flat = pack(chunk.iter().map(own));
-            let flat = self.group.transport().start(&label, flat, SUM).wait()?;
+            let flat = step.group.transport().start(&label, flat, SUM).wait()?;
             let sums = unpack(flat, chunk.iter().map(|&it| entries[it].len()));
             for (&index, sum) in chunk.iter().zip(sums) {
                 terms[index] = Some(sum);
