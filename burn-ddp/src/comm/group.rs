@@ -70,7 +70,7 @@ impl ProcessGroup {
         }
     }
 
-    /// Sends tensors through `transport` from now on. Every rank must do the same.
+    /// Sends float tensors through `transport` from now on. Every rank must do the same.
     #[must_use]
     pub fn with_transport(mut self, transport: Arc<dyn Transport>) -> Self {
         self.transport = transport;
