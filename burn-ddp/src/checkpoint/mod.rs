@@ -20,8 +20,8 @@ pub(crate) use snapshot::StoredTensors;
 use crate::comm::{decode, encode};
 use crate::{Error, Position, Result};
 
-/// Something besides the model that [`Ddp::recover`](crate::Ddp::recover) hands from rank to rank. It must be equal on
-/// ranks that have taken the same number of steps.
+/// Something besides the model that [`Ddp::recover`](crate::Ddp::recover) hands from rank to rank.
+/// It must be equal on ranks that have taken the same number of steps.
 pub trait TrainingState {
     /// The state, as bytes.
     fn save(&self) -> Result<Vec<u8>>;

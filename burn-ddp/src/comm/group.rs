@@ -113,7 +113,8 @@ impl ProcessGroup {
     }
 
     /// Whether this process joined a running job and has yet to get its state from
-    /// [`Ddp::recover`](crate::Ddp::recover). Until then it must make no collective call of its own.
+    /// [`Ddp::recover`](crate::Ddp::recover). Until then it must make no collective call of its
+    /// own.
     pub fn is_joining(&self) -> bool {
         self.shared.joining.load(Ordering::Relaxed)
     }

@@ -71,7 +71,8 @@ impl<T> Batch<T> {
 
 impl ProcessGroup {
     /// Goes through this rank's `batches` until every rank has run out, replaying the last one at
-    /// weight 0 meanwhile. Every rank makes this call. [`Sampler`](crate::Sampler) does not need it.
+    /// weight 0 meanwhile. Every rank makes this call. [`Sampler`](crate::Sampler) does not need
+    /// it.
     pub fn keep_pace<T: Clone, I: IntoIterator<Item = Batch<T>>>(
         &self,
         batches: I,

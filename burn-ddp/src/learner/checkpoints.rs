@@ -216,7 +216,8 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Half-written files are from an earlier rank 0. If that only froze, it cannot finish without them.
+    /// Half-written files are from an earlier rank 0. If that only froze, it cannot finish without
+    /// them.
     fn remove_partials_before(&self, saved_at: u64) {
         let files = fs::read_dir(&self.directory).into_iter().flatten();
         for path in files.flatten().map(|file| file.path()) {

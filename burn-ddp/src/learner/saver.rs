@@ -38,7 +38,8 @@ impl<'a, M: LearnerModel> Saver<'a, M> {
         }
     }
 
-    /// Loads the checkpoint on every rank, from whichever has its files, and moves `position` there.
+    /// Loads the checkpoint on every rank, from whichever has its files, and moves `position`
+    /// there.
     pub(super) fn resume(
         &mut self,
         trainer: &mut Trainer<M>,

@@ -12,7 +12,8 @@ use crate::tensor::scaled;
 pub(crate) struct Accumulated {
     pub(super) micro_batches: u64,
     pub(super) weight: f64,
-    /// As the taps caught them, before any clipping: one set for each `backward()` of a micro-batch.
+    /// As the taps caught them, before any clipping: one set for each `backward()` of a
+    /// micro-batch.
     pub(super) caught: Vec<WeightedSums>,
     /// As the closure returned them, for the entries whose gradients bypassed the taps.
     pub(super) bypassed: WeightedSums,

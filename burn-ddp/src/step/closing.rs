@@ -132,7 +132,8 @@ impl Closing {
     /// The slow path, which averages what the closures *returned*.
     ///
     /// It is taken when a gradient bypassed the taps, or when a rank ran no backward. Either way
-    /// the ranks may have clipped different values inside the step, so every gradient is sent again.
+    /// the ranks may have clipped different values inside the step, so every gradient is sent
+    /// again.
     fn repair(&mut self, gradients: &mut GradientsParams) -> Result<()> {
         let accumulated = std::mem::take(&mut self.reducer.accumulated);
         let mut earlier = accumulated.bypassed;

@@ -228,8 +228,9 @@ impl MicroBatch {
         Ok((outcome, self.bypassed.iter().position(|it| *it)))
     }
 
-    /// Finds the `gradients` that were added to after the last tap ran. What was added to an average
-    /// can be averaged again only if this micro-batch `is_whole_step`: else their weights differ.
+    /// Finds the `gradients` that were added to after the last tap ran. What was added to an
+    /// average can be averaged again only if this micro-batch `is_whole_step`: else their weights
+    /// differ.
     fn find_bypassed(
         &mut self,
         recording: &Recording,

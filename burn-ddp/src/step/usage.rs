@@ -14,8 +14,8 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    /// `bypassed` is `None` on a rank that ran no backward. The message also compares the calls that
-    /// were enqueued, so that different ones are found before anybody waits for their kernels.
+    /// `bypassed` is `None` on a rank that ran no backward. The message also compares the calls
+    /// that were enqueued, so that different ones are found before anybody waits for their kernels.
     pub(super) fn start(
         step: &Step,
         used: &[bool],

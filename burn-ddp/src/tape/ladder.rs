@@ -26,7 +26,8 @@ const LEVEL_BITS: u32 = 8;
 const LEVELS_PER_SWEEP: usize = 256;
 
 /// Untracked tensors of known depth. A tap with one as its parent runs at that depth; without, it
-/// would run last, and nothing would overlap. Clones share their rungs, which serve step after step.
+/// would run last, and nothing would overlap. Clones share their rungs, which serve step after
+/// step.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ladder(Arc<Mutex<Rungs>>);
 

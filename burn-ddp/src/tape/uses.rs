@@ -3,8 +3,8 @@
 /// The first use of an entry that forward has not used.
 pub(crate) const NEVER_USED: u32 = u32::MAX;
 
-/// The uses of parameters in one micro-batch. Each has a tap, on a level of the ladder that rises with
-/// the uses; backward comes down through the levels.
+/// The uses of parameters in one micro-batch. Each has a tap, on a level of the ladder that rises
+/// with the uses; backward comes down through the levels.
 pub(super) struct Uses {
     count: usize,
     collectives: usize,

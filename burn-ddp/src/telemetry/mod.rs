@@ -11,7 +11,8 @@ pub(crate) use meter::{Activity, Meter};
 
 /// One step as this rank saw it, with all of its micro-batches.
 ///
-/// Times are taken on the host. A GPU runs behind it, so there some of `backward` shows as `exposed`.
+/// Times are taken on the host. A GPU runs behind it, so there some of `backward` shows as
+/// `exposed`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepStatistics {

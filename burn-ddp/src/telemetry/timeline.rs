@@ -161,6 +161,6 @@ fn describe(rank: usize, step: u64, (activity, start, end): Event) -> Value {
             (format!("bucket {}", index + 1), 1)
         }
     };
-    let ((pid, tid), length) = (ids(rank, track), end.saturating_sub(start));
-    json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": length, "args": args})
+    let ((pid, tid), dur) = (ids(rank, track), end.saturating_sub(start));
+    json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": dur, "args": args})
 }

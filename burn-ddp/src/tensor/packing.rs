@@ -95,7 +95,8 @@ pub(crate) fn unpack(flat: Tensor<1>, lengths: impl Iterator<Item = usize>) -> V
 }
 
 /// Cuts `items` into groups of one kind and at most `cap` bytes, ordered by their last item. An
-/// item of over half the cap is alone, which saves copying it, and does not cut the others' group short.
+/// item of over half the cap is alone, which saves copying it, and does not cut the others' group
+/// short.
 pub(crate) fn group_by_size<K: PartialEq>(
     items: &[usize],
     cap: usize,

@@ -49,7 +49,8 @@ fn lend(
             let mut streams = streams.map_err(text)?;
             let (stream, failures) = streams.current_and_failures();
             // Another thread's stream waits for this one only for memory that was allocated since
-            // it last did. So this memory is marked as newest for good, and is never read ahead of NCCL.
+            // it last did. So this memory is marked as newest for good, and is never read ahead of
+            // NCCL.
             let pool = &mut stream.memory_management_gpu;
             (pool.bind(memory.clone(), memory, u64::MAX, failures)).map_err(text)?;
             Ok((pinned, stream.sys as usize))
