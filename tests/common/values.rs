@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_ddp::{HostGroup, Placement, ProcessGroup};
+use burn_ddp::{HostGroup, Placement, ProcessGroup, TransportChoice};
 
 /// Float tensors by their path in a module.
 pub type Values = BTreeMap<String, Vec<f64>>;
@@ -13,10 +13,12 @@ pub type Values = BTreeMap<String, Vec<f64>>;
 /// The device that ranks get, for a reference that runs without them.
 pub fn device() -> Device {
     let alone = HostGroup::local(1).unwrap().remove(0);
-    ProcessGroup::new(alone, Placement::from_env().unwrap())
-        .unwrap()
-        .device()
-        .autodiff()
+    // Through NCCL this group would run a trial on GPU 0, behind a call of rank 0's that may be
+    // waiting for the very rank that is asking here.
+    let placement = Placement::from_env().unwrap();
+    let placement = placement.with_transport(TransportChoice::Host);
+    let group = ProcessGroup::new(alone, placement).unwrap();
+    group.device().autodiff()
 }
 
 /// `len` numbers from -1 to 1 that depend on `seed` alone.
