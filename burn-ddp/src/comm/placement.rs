@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+#[cfg(any(feature = "flex", feature = "cpu", feature = "wgpu"))]
 use burn::backend::DispatchDevice;
 use burn::prelude::*;
 #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
