@@ -82,14 +82,11 @@ impl Ddp {
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<()> {
-        let model = &mut Model::new(model);
-        (self
-            .stepper
-            .micro_batch(MicroBatchKind::Earlier, model, batch, body))
-        .map(drop)
+        let (kind, model) = (MicroBatchKind::Earlier, &mut Model::new(model));
+        self.stepper.micro_batch(kind, model, batch, body).map(drop)
     }
 
-    /// Sends gradients through `hook`, in kind of [`DdpConfig::compression`]. Every rank sets
+    /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
     /// the same kind of hook, between the same two steps.
     pub fn set_hook(&mut self, hook: impl CommHook) {
         self.stepper.strategy = strategy(&self.stepper.config, Some(Box::new(hook)));

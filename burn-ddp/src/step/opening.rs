@@ -59,7 +59,7 @@ pub(super) fn open<T>(
     // The seed tells two wrapped models apart.
     let name = stepper.progress.seed as u16;
     let peers = (group.host()).labelled(format!("start of step {number} of model {name:04x}"));
-    let own = Opening {
+    let own = || Opening {
         sampler: batch.sampler_hash(group.world_size()).unwrap_or(0),
         total_weight: stepper.phase.accumulated().map_or(0.0, |it| it.weight) + batch.weight(),
         last_weight: batch.weight(),
@@ -67,7 +67,7 @@ pub(super) fn open<T>(
     };
     let all = match openings {
         Some(all) => all,
-        None => gather_plain::<_, u8>(&peers, own, &[])?.0,
+        None => gather_plain::<_, u8>(&peers, own(), &[])?.0,
     };
     let first_with = |flag: fn(&Opening) -> u8| all.iter().position(|rank| flag(rank) == 1);
 
