@@ -12,12 +12,12 @@ use crate::checkpoint::{Checkpointer, Resume, Start, name_of_step};
 use crate::comm::size_thread_pool;
 use crate::elastic::{self, Survivor};
 use crate::params::{AnyModel, Model};
-use crate::step::{MicroBatchKind, Stepper, Strategy};
+use crate::step::{MicroBatchKind, Stepper, Strategy, TWIN_STEPS, Twins, View};
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
 use crate::{
-    Batch, CheckpointConfig, CommHook, Compression, DdpConfig, Error, HookState, Position,
-    ProcessGroup, Result, StepStatistics, TrainingState,
+    Batch, CheckpointConfig, CommHook, Compression, CurrentBatch, DdpConfig, Error, HookState,
+    Position, ProcessGroup, Result, StepStatistics, TrainingState,
 };
 
 /// Keeps one model's replicas identical while they train on different data.
@@ -33,6 +33,8 @@ pub struct Ddp {
     failed_call: Option<&'static str>,
     /// Whether a signal stopped the last step. The launcher then counts the job as unfinished.
     was_stopped: bool,
+    /// The twins of each step that had any.
+    twins: Vec<Twins>,
 }
 
 impl Ddp {
@@ -57,6 +59,7 @@ impl Ddp {
             checkpointer: None,
             failed_call: None,
             was_stopped: false,
+            twins: Vec::new(),
         };
         Ok((ddp, model))
     }
@@ -88,8 +91,12 @@ impl Ddp {
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<GradientsParams> {
         let (scale, openings) = (1.0, None);
-        let kind = MicroBatchKind::Last { scale, openings };
-        let result = (self.stepper).micro_batch(kind, &mut Model::new(model), batch, body);
+        let (kind, model) = (
+            MicroBatchKind::Last { scale, openings },
+            &mut Model::new(model),
+        );
+        let result = (self.micro_batch(kind, model, batch, body))
+            .and_then(|gradients| self.stepper.end_step(model).map(|()| gradients));
         self.report_a_stop(result.as_ref().err());
         self.outcome_of("step", result)
     }
@@ -104,9 +111,33 @@ impl Ddp {
         body: impl FnOnce(&M, T) -> GradientsParams,
     ) -> Result<()> {
         let (kind, model) = (MicroBatchKind::Earlier, &mut Model::new(model));
-        let result = self.stepper.micro_batch(kind, model, batch, body);
+        let result = self.micro_batch(kind, model, batch, body);
         self.report_a_stop(result.as_ref().err());
         result.map(drop)
+    }
+
+    fn micro_batch<M: Module, T>(
+        &mut self,
+        kind: MicroBatchKind,
+        model: &mut Model<M>,
+        batch: Batch<T>,
+        body: impl FnOnce(&M, T) -> GradientsParams,
+    ) -> Result<GradientsParams> {
+        let weight = batch.weight();
+        let body = |model: &M, item| CurrentBatch::during(weight, || body(model, item));
+        let (gradients, findings) =
+            (self.stepper).micro_batch((kind, View::Loop), model, batch, body)?;
+        if let Some(twins @ (first, second)) = findings.twins {
+            self.twins.push(twins);
+            if self.twins == [twins; TWIN_STEPS as usize] && self.stepper.group.rank() == 0 {
+                warn(&format!(
+                    "ranks {first} and {second} got the same gradients in each of the first \
+                     {TWIN_STEPS} steps, so they train on identical batches and one adds nothing: \
+                     deal the items out with a `Sampler`, or seed each rank's data by its rank"
+                ));
+            }
+        }
+        Ok(gradients)
     }
 
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
@@ -337,6 +368,7 @@ impl Ddp {
 fn strategy(config: &DdpConfig, hook: Option<Box<dyn CommHook>>) -> Arc<dyn Strategy> {
     Arc::new(Replicated {
         bucket_bytes: config.bucket_bytes,
+        is_users_hook: hook.is_some(),
         hook: (hook.or_else(|| built_in_hook(config.compression))).map(Mutex::new),
     })
 }

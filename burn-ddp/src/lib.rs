@@ -69,9 +69,15 @@ pub use data::{Batch, Position, Sampler};
 pub use ddp::Ddp;
 pub use error::{Error, Result};
 #[cfg(feature = "train")]
-pub use learner::{Distributed, DistributedTraining, Sharding};
+#[doc(hidden)]
+pub use learner::Evaluated;
+#[cfg(feature = "train")]
+pub use learner::{
+    Distributed, DistributedEvaluation, DistributedEvaluator, DistributedEvaluatorBuilder,
+    DistributedTraining, Merge, PortableOutput, Sharding,
+};
 pub use nn::SyncBatchNorm;
 pub use params::{digest, with_stable_ids};
-pub use step::{BucketParam, GradBucket, HookState};
+pub use step::{BucketParam, CurrentBatch, GradBucket, HookState};
 pub use strategy::{CommHook, Reduction};
 pub use telemetry::StepStatistics;

@@ -17,6 +17,20 @@ pub(crate) fn warn(message: &str) {
     }
 }
 
+/// The `tracing` target of the lines that say how work is shared out.
+#[cfg(feature = "train")]
+pub(crate) const START: &str = "burn_ddp::start";
+
+/// Like [`warn`], for what the user should read though nothing is wrong.
+#[cfg(feature = "train")]
+pub(crate) fn announce(message: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::info!(target: START, "{message}");
+    } else {
+        drop(writeln!(io::stderr(), "burn-ddp: {message}"));
+    }
+}
+
 /// Parses an environment variable. One that is not set counts as empty.
 pub(crate) fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<T> {
     let value = std::env::var_os(name).unwrap_or_default();

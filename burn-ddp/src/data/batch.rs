@@ -78,6 +78,18 @@ impl<T> Batch<T> {
         }
     }
 
+    #[cfg(feature = "train")]
+    pub(super) fn try_map<U, E>(
+        self,
+        convert: impl FnOnce(T) -> Result<U, E>,
+    ) -> Result<Batch<U>, E> {
+        Ok(Batch {
+            item: self.item.map(convert).transpose()?,
+            weight: self.weight,
+            sampler: self.sampler,
+        })
+    }
+
     /// Counts the batch by another measure, such as its tokens. A weight of 0 stays 0.
     #[must_use]
     pub fn weighed_by(mut self, measure: impl FnOnce(&T) -> f64) -> Self {

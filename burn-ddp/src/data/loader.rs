@@ -1,22 +1,21 @@
 //! A Burn data loader that follows a [`Sampler`].
 
 use std::any::Any;
+use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::{fmt, io, thread};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::prelude::*;
 
+use super::{Load, Loaded, Prefetch};
 use crate::comm::PerGroup;
-use crate::support::lock;
+use crate::support::{lock, warn};
 use crate::{Batch, Position, ProcessGroup, Sampler};
 
-type Load<O> = dyn Fn(Vec<usize>, &Device) -> Result<O, DatasetError> + Send + Sync;
-/// A batch, and its number of items.
-type Loaded<O> = Result<(O, usize), DatasetError>;
+type LoadIndices<O> = dyn Fn(Vec<usize>, &Device) -> Result<O, DatasetError> + Send + Sync;
 
 /// Burn's loader trait has no downcast, so the Learner recognizes our loaders by this list.
 static BUILT: PerGroup<Mutex<Vec<Weak<dyn Any + Send + Sync>>>> = PerGroup::new();
@@ -24,7 +23,7 @@ static BUILT: PerGroup<Mutex<Vec<Weak<dyn Any + Send + Sync>>>> = PerGroup::new(
 /// Builds a training loader for the Learner that reshuffles across ranks, uses every item exactly
 /// once in an epoch, and resumes or reshards from any step. Give it the whole data set.
 pub struct SampledLoader<O> {
-    load: Arc<Load<O>>,
+    load: Arc<LoadIndices<O>>,
     len: usize,
     batch_size: usize,
     seed: u64,
@@ -51,19 +50,38 @@ impl<O: Send + 'static> SampledLoader<O> {
     }
 
     /// Loads ahead on this many threads, with no change to the order. The default is none.
+    ///
+    /// If loading draws from the device's random stream, the Learner warns and uses no threads,
+    /// since a run could then not be repeated.
     #[must_use]
     pub fn with_workers(mut self, workers: usize) -> Self {
         self.workers = workers;
         self
     }
 
+    /// This rank's batches of epoch number `epoch`, from 0, for a loop of your own. They are those
+    /// of [`Sampler::epoch`], and are loaded on the caller's thread as they are asked for.
+    pub fn epoch(
+        &self,
+        group: &ProcessGroup,
+        epoch: usize,
+    ) -> impl Iterator<Item = Result<Batch<O>, DatasetError>> + use<O> {
+        let (load, device) = (self.load.clone(), group.device().autodiff());
+        let batches = self.sampler().epoch(group, epoch);
+        batches.map(move |batch| batch.try_map(|indices| load(indices, &device)))
+    }
+
+    fn sampler(&self) -> Sampler {
+        Sampler::shuffled(self.len, self.batch_size, self.seed)
+    }
+
     /// The loader, for a Learner that is distributed over `group`. Anywhere else, it goes through
-    /// the whole data set as one process would.
+    /// the whole data set as one process would, and warns of that if the group has several ranks.
     pub fn build(self, group: &ProcessGroup) -> Arc<dyn DataLoader<O>> {
         let loader = Arc::new(Sampled {
             settings: self,
             device: group.device(),
-            share: None,
+            warning: (group.world_size() > 1).then(|| Arc::new(Once::new())),
             next_epoch: Arc::default(),
         });
         let built = BUILT.get_or(group, Mutex::default);
@@ -97,8 +115,8 @@ impl<O> fmt::Debug for SampledLoader<O> {
 pub(crate) struct Sampled<O> {
     settings: SampledLoader<O>,
     device: Device,
-    /// The rank, the number of ranks and where to start. `None` for all items, epoch after epoch.
-    share: Option<(usize, usize, Position)>,
+    /// Given when one of several ranks goes through all the items.
+    warning: Option<Arc<Once>>,
     next_epoch: Arc<AtomicUsize>,
 }
 
@@ -117,94 +135,56 @@ impl<O: Send + 'static> Sampled<O> {
     }
 
     pub(crate) fn sampler(&self) -> Sampler {
-        Sampler::shuffled(
-            self.settings.len,
-            self.settings.batch_size,
-            self.settings.seed,
-        )
+        self.settings.sampler()
     }
 
-    /// This rank's share of the epoch, from `position` on.
-    pub(crate) fn share(
+    pub(crate) fn workers(&self) -> usize {
+        self.settings.workers
+    }
+
+    /// The batches of one of `ranks` in the rest of the epoch at `start`.
+    pub(crate) fn loads(
         &self,
-        group: &ProcessGroup,
-        position: Position,
+        rank: usize,
+        ranks: usize,
+        start: Position,
         device: &Device,
-    ) -> Arc<dyn DataLoader<O>> {
-        Arc::new(Self {
-            share: Some((group.rank(), group.world_size(), position)),
-            ..self.on(device)
+    ) -> impl Iterator<Item = Load<O>> + use<O> {
+        let (load, device) = (self.settings.load.clone(), device.clone());
+        let batches = self.sampler().rest_of_epoch(rank, ranks, start);
+        let own = batches.filter(|batch| batch.weight() > 0.0);
+        own.filter_map(Batch::into_item).map(move |indices| {
+            let (load, device) = (load.clone(), device.clone());
+            Arc::new(move || Ok((load(indices.clone(), &device)?, indices.len()))) as Load<O>
         })
     }
 
-    fn on(&self, device: &Device) -> Self {
+    /// A copy that does not warn, for code that knows what each rank should take.
+    pub(crate) fn on(&self, device: &Device) -> Self {
         Self {
             settings: self.settings.clone(),
             device: device.clone(),
-            share: self.share,
+            warning: None,
             next_epoch: self.next_epoch.clone(),
         }
-    }
-
-    /// Loads each of `batches` when it is asked for.
-    fn load<I>(&self, batches: I) -> impl Iterator<Item = Loaded<O>> + use<O, I>
-    where
-        I: Iterator<Item = Vec<usize>>,
-    {
-        let (load, device) = (self.settings.load.clone(), self.device.clone());
-        batches.map(move |indices| {
-            let items = indices.len();
-            Ok((load(indices, &device)?, items))
-        })
-    }
-
-    /// Workers take the batches in turn, and are read in the same turn.
-    fn load_ahead<I>(&self, batches: I) -> impl Iterator<Item = Loaded<O>> + use<O, I>
-    where
-        I: Iterator<Item = Vec<usize>> + Clone + Send + 'static,
-    {
-        let workers = self.settings.workers;
-        let start = |worker| {
-            let (sender, receiver) = mpsc::sync_channel(2);
-            let mut own = self.load(batches.clone().skip(worker).step_by(workers));
-            // A worker that cannot start drops its sender, which is reported below.
-            drop(
-                thread::Builder::new()
-                    .spawn(move || own.try_for_each(|batch| sender.send(batch).ok())),
-            );
-            receiver
-        };
-        let receivers: Vec<_> = (0..workers).map(start).collect();
-        let lost = |_| {
-            DatasetError::new(io::Error::other(
-                "a loader thread panicked or could not start",
-            ))
-        };
-        batches
-            .enumerate()
-            .map(move |(index, _)| receivers[index % workers].recv().map_err(lost)?)
     }
 }
 
 impl<O: Send + 'static> DataLoader<O> for Sampled<O> {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<O> + 'a> {
-        let whole = || {
-            (
-                0,
-                1,
-                Position::at_epoch(self.next_epoch.fetch_add(1, Ordering::Relaxed)),
-            )
-        };
-        let (rank, ranks, start) = self.share.unwrap_or_else(whole);
-        let batches = self.sampler().rest_of_epoch(rank, ranks, start);
-        let batches = batches
-            .filter(|batch| batch.weight() > 0.0)
-            .filter_map(Batch::into_item);
+        if let Some(warning) = &self.warning {
+            warning.call_once(|| {
+                warn(
+                    "outside the distributed Learner, a `SampledLoader` that is built gives every \
+                     rank all the items: `SampledLoader::epoch` gives a rank its share",
+                );
+            });
+        }
+        let start = Position::at_epoch(self.next_epoch.fetch_add(1, Ordering::Relaxed));
+        let mut prefetch = Prefetch::new(self.loads(0, 1, start, &self.device));
+        prefetch.start_workers(self.settings.workers);
         Box::new(Pass {
-            batches: match self.settings.workers {
-                0 => Box::new(self.load(batches)),
-                _ => Box::new(self.load_ahead(batches)),
-            },
+            batches: Box::new(prefetch.map(|(loaded, _)| loaded)),
             progress: Progress::new(0, self.settings.len, Some("items".into())),
         })
     }
@@ -214,7 +194,10 @@ impl<O: Send + 'static> DataLoader<O> for Sampled<O> {
     }
 
     fn to_device(&self, device: &Device) -> Arc<dyn DataLoader<O>> {
-        Arc::new(self.on(device))
+        Arc::new(Self {
+            warning: self.warning.clone(),
+            ..self.on(device)
+        })
     }
 
     fn slice(&self, start: usize, end: usize) -> Arc<dyn DataLoader<O>> {

@@ -84,6 +84,11 @@ impl Sampler {
         items.map(move |item| self.share(rank, ranks, Position { item, ..start }).0)
     }
 
+    #[cfg(feature = "train")]
+    pub(crate) fn batch_size(&self) -> usize {
+        self.batch_size.max(1)
+    }
+
     pub(crate) fn order(&self) -> DataOrder {
         DataOrder {
             len: self.len,

@@ -1,14 +1,14 @@
 //! The way into Burn's Learner, which takes our run as a custom `TrainingStrategy`.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use burn::train::{
-    Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
-    SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, ValidLoader,
+    Interruption, Learner, LearnerModel, LearningResult, SupervisedLearningStrategy,
+    SupervisedTrainingEventProcessor, TrainLoader, TrainingComponents, TrainingError, ValidLoader,
 };
 use burn_ddp_gloo::internal::RunReport;
 
-use super::stopping::{SIGNAL, fail};
+use super::stopping::{SIGNAL, failure};
 use super::{Outputs, Settings, run};
 use crate::checkpoint::{Resume, likely_epoch};
 use crate::support::lock;
@@ -20,6 +20,8 @@ struct Fit<M: LearnerModel> {
     /// Taken by the one call of `fit`.
     settings: Mutex<Option<Settings<M>>>,
     outputs: Outputs,
+    /// Why training has ended. Burn's dashboard clears that from the interrupter when it closes.
+    ending: Mutex<(Option<Interruption>, Option<Arc<TrainingError>>)>,
 }
 
 impl<M: LearnerModel> EntryPoint<M> {
@@ -27,6 +29,7 @@ impl<M: LearnerModel> EntryPoint<M> {
         Self(Fit {
             settings: Mutex::new(Some(settings)),
             outputs,
+            ending: Mutex::default(),
         })
     }
 }
@@ -50,7 +53,11 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for EntryPoint<M> {
         components
             .summary
             .take_if(|_| !self.0.outputs.first_rank.is_us());
-        let result = self.0.train(learner, train, valid, components);
+        let mut result = self.0.train(learner, train, valid, components);
+        let (interrupted, error) = std::mem::take(&mut *lock(&self.0.ending));
+        result.error = error.or(result.error);
+        result.interrupted =
+            (interrupted.or(result.interrupted)).filter(|_| result.error.is_none());
         // A program that forgets to look at the result must not fail in silence.
         if let Some(error) = &result.error {
             crate::support::warn(&format!("training failed: {error}"));
@@ -99,9 +106,11 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Fit<M> {
                 valid,
             );
             if let Err(error) = result {
-                fail(&components.interrupter, group.rank(), error.to_string());
+                components.interrupter.fail(failure(&group, &error));
             }
         }
+        let interrupter = &components.interrupter;
+        *lock(&self.ending) = (interrupter.interruption(), interrupter.error());
         (learner.model(), components.event_processor)
     }
 }

@@ -8,73 +8,209 @@ use burn::train::{
     SupervisedTrainingEventProcessor, TrainStep, TrainingItem,
 };
 
-use super::metrics::{Merged, Recorder};
+use super::Settings;
+use super::metrics::{Merged, Recorder, Shown};
+use super::outputs::Parcel;
+use super::relay::{Own, Relay, Round};
+use super::roll_call::Total;
+use super::statistics::StatisticsMetrics;
+use super::trainer::Taken;
 use crate::comm::gather;
-use crate::{HostGroup, Position, Result};
+use crate::{HostGroup, Position, Result, StepStatistics};
+
+type TrainOutput<M> = <M as TrainStep>::Output;
+type ValidOutput<M> = <M as InferenceStep>::Output;
 
 pub(super) struct Events<'a, M: LearnerModel> {
     pub(super) store: &'a EventStoreClient,
     pub(super) interrupter: &'a Interrupter,
+    pub(super) valid: Relay<ValidOutput<M>>,
+    /// From a checkpoint, until the training split goes on.
+    pub(super) earlier_outputs: Vec<Parcel>,
+    train: Relay<TrainOutput<M>>,
+    statistics: StatisticsMetrics,
+    metrics: Metrics<'a, M>,
+}
+
+/// The way to Burn's metrics.
+struct Metrics<'a, M: LearnerModel> {
     processor: &'a mut SupervisedTrainingEventProcessor<M>,
+    store: &'a EventStoreClient,
+    interrupter: &'a Interrupter,
     recorder: &'a Recorder,
     /// The split that Burn's metrics are in, and its epoch.
     open_split: Option<(Split, usize)>,
-    /// The number of batches that this rank has had in that split.
+    /// The number of micro-batches that this rank has shown in that split.
     iteration: usize,
 }
 
 impl<'a, M: LearnerModel> Events<'a, M> {
     pub(super) fn new(
         processor: &'a mut SupervisedTrainingEventProcessor<M>,
-        store: &'a EventStoreClient,
-        interrupter: &'a Interrupter,
+        (store, interrupter): (&'a EventStoreClient, &'a Interrupter),
         recorder: &'a Recorder,
+        settings: &Settings<M>,
     ) -> Self {
         Self {
             store,
             interrupter,
-            processor,
-            recorder,
-            open_split: None,
-            iteration: 0,
+            train: Relay::new(&settings.group, settings.couriers.0),
+            valid: Relay::new(&settings.group, settings.couriers.1),
+            earlier_outputs: Vec::new(),
+            statistics: settings.statistics.clone(),
+            metrics: Metrics {
+                processor,
+                store,
+                interrupter,
+                recorder,
+                open_split: None,
+                iteration: 0,
+            },
         }
     }
 
-    /// Reports this rank's batch of `items`, after which all ranks are at `position`.
-    pub(super) fn train_batch(
+    /// Starts a training split of `total_items`, or takes it up at `position`. If it `saves_steps`,
+    /// checkpoints will want its outputs. Every rank makes this call.
+    pub(super) fn begin_training(
         &mut self,
-        (output, items): (<M as TrainStep>::Output, usize),
-        position: Position,
-        total_items: usize,
-        rate: ModuleLearningRate,
-    ) {
-        let progress = self.count_batch(Split::Train, items, position, total_items);
-        let item = TrainingItem::new(output, progress, Some(self.iteration), Some(rate));
-        let sent = (self.processor).process_train(LearnerEvent::ProcessedItem(item));
-        self.interrupter.fail_on_error(sent);
+        (position, total_items): (Position, usize),
+        saves_steps: bool,
+    ) -> Result<()> {
+        let earlier = std::mem::take(&mut self.earlier_outputs);
+        if position.item == 0 || self.metrics.open_split.is_none() {
+            let earlier = self.train.keep_journal(earlier)?;
+            self.show_training(
+                earlier,
+                (position, total_items),
+                None,
+                StepStatistics::default(),
+            );
+        }
+        if !saves_steps {
+            self.train.end_journal();
+        }
+        self.train.begin(self.metrics.recorder, true)
     }
 
-    /// Like [`train_batch`](Self::train_batch).
+    /// Reports a step that began at `position`, and ended with `rate`. Every rank makes this call.
+    pub(super) fn train_step(
+        &mut self,
+        (taken, totals): (Taken<M>, &[Total]),
+        (mut position, total_items): (Position, usize),
+        rate: ModuleLearningRate,
+        statistics: StepStatistics,
+    ) -> Result<()> {
+        let rounds = self.train.rounds(taken.outputs)?;
+        for (index, (round, total)) in rounds.into_iter().zip(totals).enumerate() {
+            position.item += total.items;
+            let rate = if index + 1 == totals.len() {
+                &rate
+            } else {
+                &taken.earlier_rate
+            };
+            self.show_training(round, (position, total_items), Some(rate), statistics);
+        }
+        (self.train).end_trial(self.metrics.recorder, || self.metrics.flush())
+    }
+
+    fn show_training(
+        &mut self,
+        round: Round<TrainOutput<M>>,
+        place: (Position, usize),
+        rate: Option<&ModuleLearningRate>,
+        statistics: StepStatistics,
+    ) {
+        for (index, (output, shown)) in round.into_iter().enumerate() {
+            self.statistics.expect_batch(statistics);
+            let progress = self
+                .metrics
+                .count_batch(Split::Train, (shown, index == 0), place);
+            let item = TrainingItem::new(
+                output,
+                progress,
+                Some(self.metrics.iteration),
+                rate.cloned(),
+            );
+            let sent = (self.metrics.processor).process_train(LearnerEvent::ProcessedItem(item));
+            self.interrupter.fail_on_error(sent);
+        }
+    }
+
+    /// While the relay is on, every rank makes this call, with a batch or without.
     pub(super) fn valid_batch(
         &mut self,
-        (output, items): (<M as InferenceStep>::Output, usize),
+        own: Option<Own<ValidOutput<M>>>,
         position: Position,
         total_items: usize,
-    ) {
-        let progress = self.count_batch(Split::Valid, items, position, total_items);
-        let item = TrainingItem::new(output, progress, Some(self.iteration), None);
-        let sent = (self.processor).process_valid(LearnerEvent::ProcessedItem(item));
+    ) -> Result<()> {
+        let round = self
+            .valid
+            .rounds(Vec::from_iter(own))?
+            .into_iter()
+            .flatten();
+        for (index, (output, shown)) in round.enumerate() {
+            let place = (position, total_items);
+            let progress = self
+                .metrics
+                .count_batch(Split::Valid, (shown, index == 0), place);
+            let item = TrainingItem::new(output, progress, Some(self.metrics.iteration), None);
+            let sent = (self.metrics.processor).process_valid(LearnerEvent::ProcessedItem(item));
+            self.interrupter.fail_on_error(sent);
+        }
+        (self.valid).end_trial(self.metrics.recorder, || self.metrics.flush())
+    }
+
+    /// What a checkpoint must hold for the training metrics that cannot be merged.
+    pub(super) fn outputs_so_far(&self) -> Vec<Parcel> {
+        match self.metrics.open_split {
+            Some((Split::Train, _)) => self.train.journal(),
+            _ => self.earlier_outputs.clone(),
+        }
+    }
+
+    /// Ends `split`, and merges the ranks' metrics of it. Their `items` add up to the split's.
+    /// Every rank makes this call.
+    pub(super) fn merge(
+        &mut self,
+        peers: &HostGroup,
+        (split, epoch): (Split, usize),
+        items: usize,
+    ) -> Result<Merged> {
+        self.metrics.close_split();
+        let own = (self.metrics.recorder.tallies(&split, epoch), items);
+        let (tallies, items): (Vec<_>, Vec<_>) =
+            gather(peers, "metrics", &own)?.into_iter().unzip();
+        Ok((self.metrics.recorder).merge(split, epoch, &tallies, items.iter().sum()))
+    }
+
+    /// Ends the open split, if there is one, and forgets its metrics.
+    pub(super) fn abandon_split(&mut self) {
+        self.metrics.close_split();
+        self.metrics.recorder.discard();
+    }
+
+    pub(super) fn end_epoch(&mut self, epoch: usize) {
+        let sent = self
+            .metrics
+            .processor
+            .process_train(LearnerEvent::EndEpoch(epoch));
         self.interrupter.fail_on_error(sent);
     }
 
+    /// Waits until every event so far has reached the recorder.
+    pub(super) fn flush(&mut self) {
+        self.metrics.flush();
+    }
+}
+
+impl<M: LearnerModel> Metrics<'_, M> {
     /// A split is opened only by its first batch, because some metrics panic at the end of one
     /// that had none.
     fn count_batch(
         &mut self,
         split: Split,
-        items: usize,
-        position: Position,
-        total_items: usize,
+        (shown, begins_round): (Shown, bool),
+        (position, total_items): (Position, usize),
     ) -> Progress {
         let epoch = position.epoch + 1;
         let wanted = Some((split.clone(), epoch));
@@ -87,29 +223,10 @@ impl<'a, M: LearnerModel> Events<'a, M> {
             });
             (self.open_split, self.iteration) = (wanted, 0);
         }
-        self.recorder.expect_batch(items);
-        self.iteration += 1;
+        self.recorder.expect_batch(shown);
+        self.iteration += usize::from(begins_round);
         let done = position.item.min(total_items);
         Progress::new(done, total_items, Some("items".into()))
-    }
-
-    /// Ends `split`, and merges the ranks' metrics of it. Every rank makes this call.
-    pub(super) fn merge(
-        &mut self,
-        peers: &HostGroup,
-        split: Split,
-        epoch: usize,
-    ) -> Result<Merged> {
-        self.close_split();
-        let own = self.recorder.tallies(&split, epoch);
-        let all = gather(peers, "metrics", &own)?;
-        Ok(Merged::new(split, epoch, &all))
-    }
-
-    /// Ends the open split, if there is one, and forgets its metrics.
-    pub(super) fn abandon_split(&mut self) {
-        self.close_split();
-        self.recorder.discard();
     }
 
     fn close_split(&mut self) {
@@ -122,13 +239,7 @@ impl<'a, M: LearnerModel> Events<'a, M> {
         }
     }
 
-    pub(super) fn end_epoch(&mut self, epoch: usize) {
-        let sent = self.processor.process_train(LearnerEvent::EndEpoch(epoch));
-        self.interrupter.fail_on_error(sent);
-    }
-
-    /// Waits until every event so far has reached the recorder.
-    pub(super) fn flush(&mut self) {
+    fn flush(&mut self) {
         self.interrupter.fail_on_error(self.processor.flush());
         self.recorder.wait_for(self.store);
     }

@@ -39,7 +39,9 @@ impl ApplicationLoggerInstaller for ExperimentLog {
         let to_file = Targets::new()
             .with_default(Level::INFO)
             .with_target("wgpu", Level::WARN);
-        let to_terminal = Targets::new().with_target("burn_ddp", Level::WARN);
+        let to_terminal = Targets::new()
+            .with_target("burn_ddp", Level::WARN)
+            .with_target(crate::support::START, Level::INFO);
         // A full disk or a closed pipe would otherwise get a message for each line, or a panic.
         let file = fmt::layer()
             .with_ansi(false)

@@ -1,21 +1,24 @@
 //! Data-parallel training with Burn's Learner.
 
+mod data;
 mod entry;
+mod evaluator;
 mod events;
-mod loaders;
 mod logging;
 mod metrics;
+mod outputs;
 mod records;
+mod relay;
 mod renderer;
 mod review;
 mod roll_call;
 mod run;
 mod saver;
-mod shards;
 mod state;
 mod statistics;
 mod stopping;
 mod trainer;
+mod validation;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -23,17 +26,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::train::logger::MetricLogger;
+use burn::train::metric::Metric;
 use burn::train::{
-    Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep, TrainingStrategy,
+    InferenceStep, Learner, LearnerModel, LearningResult, SupervisedTraining, TrainStep,
+    TrainingStrategy,
 };
 
-pub use shards::Sharding;
+pub use data::Sharding;
+pub use evaluator::{
+    DistributedEvaluation, DistributedEvaluator, DistributedEvaluatorBuilder, Evaluated,
+};
+pub use metrics::Merge;
+pub use outputs::PortableOutput;
 
 use crate::checkpoint::{Resume, Start};
 use crate::{CommHook, DdpConfig, ProcessGroup};
 use entry::EntryPoint;
 use logging::ExperimentLog;
-use metrics::Recorder;
+use metrics::{Merges, Recorder};
+use outputs::Courier;
 use records::Ignore;
 use renderer::StandbyRenderer;
 use review::KeptEpochs;
@@ -68,6 +79,7 @@ impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
             training: self,
             directory: directory.as_ref().to_owned(),
             loggers: Vec::new(),
+            merges: Merges::default(),
             settings: Settings {
                 group: group.clone(),
                 config,
@@ -75,6 +87,9 @@ impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
                 sharding: Sharding::Auto,
                 split_validation: true,
                 batch_weight: None,
+                valid_batch_weight: None,
+                syncs_each_micro_batch: false,
+                couriers: (Courier::built_in(), Courier::built_in()),
                 start: Start::default(),
                 checkpoint_every: 0,
                 statistics: StatisticsMetrics::default(),
@@ -89,6 +104,7 @@ pub struct DistributedTraining<M: LearnerModel> {
     training: SupervisedTraining<M>,
     directory: PathBuf,
     loggers: Vec<Box<dyn MetricLogger>>,
+    merges: Merges,
     settings: Settings<M>,
 }
 
@@ -98,13 +114,17 @@ struct Settings<M: LearnerModel> {
     hook: Option<Box<dyn CommHook>>,
     sharding: Sharding,
     split_validation: bool,
-    batch_weight: Option<Box<BatchWeight<M>>>,
+    batch_weight: Option<Box<BatchWeight<<M as TrainStep>::Input>>>,
+    valid_batch_weight: Option<Box<BatchWeight<<M as InferenceStep>::Input>>>,
+    syncs_each_micro_batch: bool,
+    couriers: Couriers<<M as TrainStep>::Output, <M as InferenceStep>::Output>,
     start: Start,
     checkpoint_every: u64,
     statistics: StatisticsMetrics,
 }
 
-type BatchWeight<M> = dyn Fn(&<M as TrainStep>::Input) -> f64 + Send;
+type BatchWeight<I> = dyn Fn(&I) -> f64 + Send;
+type Couriers<T, V> = (Option<Courier<T>>, Option<Courier<V>>);
 
 impl<M: LearnerModel> DistributedTraining<M> {
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`].
@@ -120,18 +140,51 @@ impl<M: LearnerModel> DistributedTraining<M> {
     }
 
     /// Sets whether validation is split across ranks, as it is by default, or left to the first.
-    /// A metric that is not an average, such as AUROC, turns splitting off by itself.
     pub fn with_split_validation(mut self, enabled: bool) -> Self {
         self.settings.split_validation = enabled;
         self
     }
 
-    /// Counts each batch's gradient by `weight`, such as its tokens, and not by its items.
+    /// Counts each training batch's gradient and loss by `weight`, such as its tokens, and not by
+    /// its items.
     pub fn with_batch_weight(
         mut self,
         weight: impl Fn(&<M as TrainStep>::Input) -> f64 + Send + 'static,
     ) -> Self {
         self.settings.batch_weight = Some(Box::new(weight));
+        self
+    }
+
+    /// Like [`with_batch_weight`](Self::with_batch_weight), for the loss in validation.
+    pub fn with_valid_batch_weight(
+        mut self,
+        weight: impl Fn(&<M as InferenceStep>::Input) -> f64 + Send + 'static,
+    ) -> Self {
+        self.settings.valid_batch_weight = Some(Box::new(weight));
+        self
+    }
+
+    /// With accumulation, gives the `TrainStep` the ranks' average in every micro-batch, at the
+    /// cost of an exchange for each. One that is seen to edit its gradients gets this by itself.
+    pub fn sync_every_micro_batch(mut self) -> Self {
+        self.settings.syncs_each_micro_batch = true;
+        self
+    }
+
+    /// Says how the ranks' values of a `metric` of your own make the whole set's. Without it, the
+    /// ranks send each other their outputs, which is exact and slow.
+    pub fn with_merge(mut self, metric: &impl Metric, merge: Merge) -> Self {
+        self.merges.set(&metric.name(), Some(merge));
+        self
+    }
+
+    /// Lets output types of your own travel, for the metrics that cannot be merged.
+    pub fn with_portable_outputs(mut self) -> Self
+    where
+        <M as TrainStep>::Output: PortableOutput,
+        <M as InferenceStep>::Output: PortableOutput,
+    {
+        self.settings.couriers = (Some(Courier::new()), Some(Courier::new()));
         self
     }
 
@@ -176,6 +229,7 @@ impl<M: LearnerModel> DistributedTraining<M> {
             mut training,
             directory,
             loggers,
+            merges,
             settings,
         } = self;
         let first_rank = FirstRank::default();
@@ -184,7 +238,7 @@ impl<M: LearnerModel> DistributedTraining<M> {
             let standby = StandbyRenderer::new(&first_rank, training.interrupter());
             training = training.renderer(Box::new(standby));
         }
-        let recorder = Recorder::new(&directory, loggers, &first_rank);
+        let recorder = Recorder::new(&directory, loggers, merges, &first_rank);
         let kept_epochs = KeptEpochs::default();
         training
             .with_application_logger(Some(Box::new(ExperimentLog::new(&directory, &first_rank))))

@@ -11,11 +11,18 @@ use crate::{Batch, Position, Result};
 pub(super) struct RollCall {
     /// Whether any rank has to stop.
     pub(super) stop: bool,
-    /// The items and the weight of each micro-batch, over all ranks. None are left at the end of
-    /// the data.
-    pub(super) totals: Vec<(usize, f64)>,
+    /// By micro-batch. None are left at the end of the data.
+    pub(super) totals: Vec<Total>,
     /// Every rank's opening of the step, sent early to save a round trip.
     pub(super) openings: Option<Vec<Opening>>,
+}
+
+/// One micro-batch, over all ranks.
+pub(super) struct Total {
+    pub(super) items: usize,
+    pub(super) weight: f64,
+    /// The lowest that has a batch in it.
+    pub(super) first_rank: usize,
 }
 
 impl RollCall {
@@ -45,14 +52,19 @@ impl RollCall {
 
         let total = |at: usize| all.iter().map(|counts| counts[at]).sum::<f64>();
         let stop = total(2 * micro_batches) > 0.0;
-        let totals: Vec<(usize, f64)> = (0..micro_batches)
-            .map(|index| (total(2 * index) as usize, total(2 * index + 1)))
-            .take_while(|(items, _)| *items > 0)
+        let totals: Vec<Total> = (0..micro_batches)
+            .map_while(|index| {
+                Some(Total {
+                    first_rank: all.iter().position(|counts| counts[2 * index] > 0.0)?,
+                    items: total(2 * index) as usize,
+                    weight: total(2 * index + 1),
+                })
+            })
             .collect();
         // Earlier micro-batches would change buffers, and so make the openings out of date.
         let are_valid = totals.len() == 1 && !openings.is_empty();
         for (opening, counts) in openings.iter_mut().zip(&all).filter(|_| are_valid) {
-            let batch = Batch::new((), counts[1]).weighed_by(|()| counts[1] / totals[0].1);
+            let batch = Batch::new((), counts[1]).weighed_by(|()| counts[1] / totals[0].weight);
             (opening.total_weight, opening.last_weight) = (batch.weight(), batch.weight());
         }
         let openings = are_valid.then_some(openings);

@@ -4,18 +4,17 @@
 //! those of the most advanced, and take up the same loop again.
 
 use burn::train::metric::store::Split;
-use burn::train::{
-    InferenceStep, Learner, LearnerModel, TrainLoader, TrainingComponents, ValidLoader,
-};
+use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingComponents, ValidLoader};
 
+use super::data::{Batches, DataSplit, Loaders, Wish, ensure_one_stream};
 use super::events::Events;
-use super::loaders::{DataSplit, Loaders};
 use super::review::Review;
 use super::roll_call::RollCall;
 use super::saver::Saver;
 use super::state::{LearnerState, RunState};
-use super::stopping::{SIGNAL, fail, share_reason_to_stop};
+use super::stopping::{is_interrupted, share_reason_to_stop};
 use super::trainer::{OwnBatch, Trainer};
+use super::validation::Validation;
 use super::{Outputs, Settings};
 use crate::comm::gather;
 use crate::elastic::{Survivor, Terms};
@@ -62,10 +61,20 @@ pub(super) fn train<M: LearnerModel>(
     }
     learner.fork(&device);
     let (store, interrupter, recorder) = (&burn.event_store, &burn.interrupter, &outputs.recorder);
+    let accumulation = burn.grad_accumulation.unwrap_or(1);
+    let wish = Wish {
+        sharding: settings.sharding,
+        saves_steps: settings.checkpoint_every > 0,
+    };
     let mut run = Run {
-        trainer: Trainer::start(learner, &mut settings)?,
-        loaders: Loaders::new(&group, &train, &valid, device),
-        events: Events::new(&mut burn.event_processor, store, interrupter, recorder),
+        trainer: Trainer::start(learner, &mut settings, accumulation)?,
+        loaders: Loaders::new(&group, (&train, &valid), wish, device),
+        events: Events::new(
+            &mut burn.event_processor,
+            (store, interrupter),
+            recorder,
+            &settings,
+        ),
         saver: Saver::new(outputs),
         review: Review {
             checkpointer: burn.checkpointer.as_mut(),
@@ -75,15 +84,16 @@ pub(super) fn train<M: LearnerModel>(
             last: (0, false),
         },
         epochs: burn.num_epochs,
-        accumulation: burn.grad_accumulation.unwrap_or(1),
+        accumulation,
         position: Position::default(),
         split_validation: settings.split_validation,
         group,
         settings,
         outputs,
     };
-    run.check_loggers();
-    let mut result = Ok(());
+    // With our sampler, it would change the numbers that a seed has always given.
+    run.trainer.stepper.shares_first_stream = !run.loaders.is_sampled();
+    let mut result = run.check_metrics();
     while result.is_ok()
         && let Err(error) = run.train_to_the_end()
     {
@@ -94,8 +104,19 @@ pub(super) fn train<M: LearnerModel>(
 }
 
 impl<M: LearnerModel> Run<'_, M> {
-    fn check_loggers(&mut self) {
+    fn check_metrics(&mut self) -> Result<()> {
         self.events.flush();
+        if let Some(name) = self.outputs.recorder.unknown_name() {
+            return Err(Error::Usage(format!(
+                "`with_merge` names the metric `{name}`, which the training does not have"
+            )));
+        }
+        if self.settings.batch_weight.is_some() && self.settings.valid_batch_weight.is_none() {
+            self.warn_once_for_all(
+                "training batches have weights of their own, but the validation loss counts \
+                 batches by their items: call `with_valid_batch_weight` too",
+            );
+        }
         if self.split_validation && !self.outputs.recorder.is_first_logger(self.events.store) {
             self.split_validation = false;
             self.warn_once_for_all(
@@ -103,6 +124,7 @@ impl<M: LearnerModel> Run<'_, M> {
                  validation is not split; add it after `distributed`",
             );
         }
+        Ok(())
     }
 
     fn train_to_the_end(&mut self) -> Result<()> {
@@ -110,12 +132,13 @@ impl<M: LearnerModel> Run<'_, M> {
         self.outputs.first_rank.update(&self.group);
         if self.saver.checkpointer.run.is_none() {
             self.position =
-                (self.saver).begin(&mut self.trainer, &self.events, &self.settings.start)?;
-            self.loaders.warn_of_an_inexact_resume(self.position);
+                (self.saver).begin(&mut self.trainer, &mut self.events, &self.settings.start)?;
         }
         self.saver.settle(&self.group, self.position)?;
-        let (sharding, model) = (self.settings.sharding, self.trainer.learner.model());
-        let data = self.loaders.split(sharding, self.position.epoch, &model)?;
+        let model = self.trainer.learner.model();
+        self.loaders.dealing = self.saver.dealing;
+        let data = self.loaders.split(self.position, &model)?;
+        self.saver.dealing = self.loaders.dealing;
         self.review.up_to(self.position.epoch, &model);
         drop(model);
         self.saver.checkpointer.keep.names = self.outputs.kept_epochs.names();
@@ -140,7 +163,7 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         // Before the others leave, so that one of them can write it if the first rank dies.
         self.saver.checkpointer.close(&self.group)?;
-        self.notice_failures();
+        self.must_stop();
         share_reason_to_stop(&self.group, self.events.interrupter)?;
         elastic::finish(&self.trainer.stepper)
     }
@@ -176,30 +199,23 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     fn train_split(&mut self, data: DataSplit) -> Result<Flow> {
-        let (position, own_items) = (self.position, self.saver.own_items);
-        let shard = (self.loaders.train).shard(&self.group, data.sharding, position, own_items);
-        let mut batches = shard.batches();
-        // Validation may have drawn numbers, which a run that resumes here has not.
-        self.trainer.stepper.reseed_between_steps();
+        let share = self
+            .loaders
+            .share(data, self.position, self.saver.own_items);
+        let mut share = self.group.report(share)?;
+        self.saver.dealing = self.loaders.dealing;
+        let mut batches = share.batches(&self.trainer.stepper.device);
+        let every = self.settings.checkpoint_every;
+        (self.events).begin_training((self.position, data.train_items), every > 0)?;
         let mut is_checkpoint_due = false;
         loop {
-            let weigh = |(input, items): (_, usize)| {
-                let weight = self.settings.batch_weight.as_ref();
-                let weight = weight.map_or(items as f64, |weight| weight(&input));
-                (Batch::new(input, weight), items)
-            };
-            let own = batches.by_ref().take(self.accumulation);
-            let own = own.map(|batch| batch.map(weigh));
-            let own = own.collect::<Result<Vec<_>, _>>().unwrap_or_else(|error| {
-                self.events.interrupter.fail(error);
-                Vec::new()
-            });
+            let own = self.load_step(&mut batches);
             let roll_call = self.roll_call(&own, self.accumulation)?;
             let has_failed = roll_call.stop && self.share_reason_to_stop()?;
             let is_over = roll_call.totals.is_empty();
             // Before any checkpoint, since the metrics' own values of the split cannot be saved.
             if is_over && !has_failed {
-                self.merge_training_metrics()?;
+                self.end_training_split(&batches)?;
             }
             if roll_call.stop {
                 return self.stop(has_failed);
@@ -210,29 +226,19 @@ impl<M: LearnerModel> Run<'_, M> {
             if is_over {
                 return Ok(Flow::Continue);
             }
-            let spare = || self.loaders.train.spare();
-            let mut outputs = match self.trainer.step(own, &roll_call, spare) {
+            match self.step(own, &roll_call, &mut batches, data) {
                 // The signal came just after the roll call.
                 Err(Error::Stopped { .. }) => {
                     self.must_stop();
                     let has_failed = self.share_reason_to_stop()?;
                     return self.stop(has_failed);
                 }
-                outputs => outputs?.into_iter(),
-            };
-            for (all_items, _) in roll_call.totals {
-                self.position.item += all_items;
-                if let Some(output) = outputs.next() {
-                    self.saver.own_items = self.saver.own_items.map(|items| items + output.1);
-                    let statistics = self.trainer.stepper.statistics.unwrap_or_default();
-                    self.settings.statistics.expect_batch(statistics);
-                    let rate = self.trainer.learner.lr_current();
-                    (self.events).train_batch(output, self.position, data.train_items, rate);
+                Ok(false) => batches.rewind(),
+                taken => {
+                    let steps = self.trainer.stepper.progress.steps;
+                    is_checkpoint_due = taken? && every > 0 && steps.is_multiple_of(every);
                 }
             }
-            let every = self.settings.checkpoint_every;
-            is_checkpoint_due =
-                every > 0 && self.trainer.stepper.progress.steps.is_multiple_of(every);
             if is_checkpoint_due && self.position.item != data.train_items {
                 is_checkpoint_due = false;
                 self.save_step()?;
@@ -240,69 +246,120 @@ impl<M: LearnerModel> Run<'_, M> {
         }
     }
 
-    fn merge_training_metrics(&mut self) -> Result<()> {
-        let merged = (self.events).merge(self.group.host(), Split::Train, self.epoch())?;
-        for name in self.outputs.recorder.commit(&merged) {
-            self.warn_once_for_all(&format!(
-                "the training metric `{name}` is not an average, so it covers one rank's data \
-                 only, and none from before a resume"
-            ));
+    /// This rank's batches of the next step.
+    fn load_step(&self, batches: &mut Batches<<M as TrainStep>::Input>) -> Vec<OwnBatch<M>> {
+        batches.keep_from_here();
+        let weigh = |(input, items): (_, usize)| {
+            let weight = self.settings.batch_weight.as_ref();
+            let weight = weight.map_or(items as f64, |weight| weight(&input));
+            (Batch::new(input, weight), items)
+        };
+        let next = |index| batches.next(|| self.trainer.stepper.reseed_for_loading(index));
+        let own = (0..self.accumulation).map_while(next);
+        let own = own.map(|batch| batch.map(weigh));
+        own.collect::<Result<Vec<_>, _>>().unwrap_or_else(|error| {
+            self.events.interrupter.fail(error);
+            Vec::new()
+        })
+    }
+
+    /// Returns whether the step was taken. If not, it has to be taken again.
+    fn step(
+        &mut self,
+        own: Vec<OwnBatch<M>>,
+        roll_call: &RollCall,
+        batches: &mut Batches<<M as TrainStep>::Input>,
+        data: DataSplit,
+    ) -> Result<bool> {
+        let sizes = (own.first().map_or(0, |it| it.1), self.accumulation);
+        (self.loaders).announce(batches, sizes, || self.trainer.learner.model())?;
+        let own = (own, batches.can_rewind());
+        let spare = || batches.spare().or_else(|| self.loaders.train.spare());
+        let Some(taken) = self.trainer.step(own, roll_call, spare)? else {
+            return Ok(false);
+        };
+        let (start, twins) = (self.position, taken.twins);
+        self.position.item += roll_call.totals.iter().map(|it| it.items).sum::<usize>();
+        let own_items: usize = taken.outputs.iter().map(|it| it.items).sum();
+        self.saver.own_items = self.saver.own_items.map(|items| items + own_items);
+
+        let statistics = self.trainer.stepper.statistics.unwrap_or_default();
+        let (step, rate) = (
+            (taken, &*roll_call.totals),
+            self.trainer.learner.lr_current(),
+        );
+        (self.events).train_step(step, (start, data.train_items), rate, statistics)?;
+        if let Some(twins) = twins {
+            (self.loaders).explain(twins, batches, &self.trainer.learner.model())?;
         }
+        Ok(true)
+    }
+
+    fn end_training_split(&mut self, batches: &Batches<<M as TrainStep>::Input>) -> Result<()> {
+        ensure_one_stream(&self.group, Some(batches))?;
+        if self.position.item == 0 {
+            return Err(Error::Mismatch(format!(
+                "epoch {} has no step, because no rank's training loader gave a batch: check the \
+                 data set, and that a stream starts anew for each epoch",
+                self.epoch()
+            )));
+        }
+        let items = if self.group.rank() == 0 {
+            self.position.item
+        } else {
+            0
+        };
+        let merged = (self.events).merge(self.group.host(), (Split::Train, self.epoch()), items)?;
+        self.outputs.recorder.commit(&merged);
         Ok(())
     }
 
-    /// It communicates only at its end.
     fn valid_split(&mut self, data: DataSplit) -> Result<Flow> {
         loop {
             self.events.abandon_split();
-            self.trainer.stepper.reseed_between_steps();
-            self.evaluate(data);
+            let items = self.validate(data)?;
             if self.roll_call(&[], 0)?.stop {
                 let has_failed = self.share_reason_to_stop()?;
                 return self.stop(has_failed);
             }
-            let merged = (self.events).merge(self.group.host(), Split::Valid, self.epoch())?;
-            let is_split = self.split_validation && !data.valid_is_sharded;
-            if is_split && !merged.unmergeable.is_empty() {
+            let split = (Split::Valid, self.epoch());
+            let merged = self.events.merge(self.group.host(), split, items)?;
+            if self.split_validation && !data.valid_is_sharded && !merged.partial.is_empty() {
                 self.split_validation = false;
                 self.warn_once_for_all(&format!(
-                    "{:?} cannot be merged from the ranks' values, so the first rank validates alone; \
-                     `with_split_validation(false)` does so from the start",
-                    merged.unmergeable
+                    "{:?} cannot be merged from the ranks' values, so the first rank validates \
+                     alone, which takes time: see `with_merge` and `with_portable_outputs`",
+                    Vec::from_iter(merged.partial.keys())
                 ));
                 continue;
             }
-            for name in self.outputs.recorder.commit(&merged) {
-                self.warn_once_for_all(&format!(
-                    "the validation metric `{name}` is not an average, so it covers the first rank's \
-                     data only; give every rank the whole validation set"
-                ));
-            }
+            self.outputs.recorder.commit(&merged);
             return Ok(Flow::Continue);
         }
     }
 
-    fn evaluate(&mut self, data: DataSplit) {
-        let may_split = self.split_validation;
-        let Some((shard, ranks)) = self.loaders.validation_shard(data, may_split) else {
-            return;
+    /// Returns the number of items that this rank has had.
+    fn validate(&mut self, data: DataSplit) -> Result<usize> {
+        let (stepper, recorder) = (&self.trainer.stepper, &self.outputs.recorder);
+        let share = self.loaders.validation_share(data, self.split_validation);
+        let share = self.group.report(share)?;
+        stepper.reseed_between_steps();
+        let is_cut = self.split_validation && !data.valid_is_sharded;
+        (self.events.valid).begin(recorder, is_cut || data.valid_is_sharded)?;
+        let validation = Validation {
+            group: &self.group,
+            model: self.trainer.learner.model().valid(),
+            weight: self.settings.valid_batch_weight.as_deref(),
+            epoch: self.position.epoch,
+            extent: (
+                self.loaders.valid.len(),
+                if is_cut { self.group.world_size() } else { 1 },
+            ),
         };
-        let model = self.trainer.learner.model().valid();
-        let mut position = Position::at_epoch(self.position.epoch);
-        for batch in shard.batches() {
-            let (input, items) = match batch {
-                Ok(batch) => batch,
-                Err(error) => return self.events.interrupter.fail(error),
-            };
-            let output = InferenceStep::step(&model, input);
-            position.item += items * ranks;
-            self.events
-                .valid_batch((output, items), position, self.loaders.valid.len());
-            // After a failure of the group, this pass would be thrown away.
-            if self.must_stop() || self.group.host().check().is_err() {
-                return;
-            }
-        }
+        let interrupter = self.events.interrupter;
+        validation.run(share, &mut self.events, || {
+            is_interrupted(interrupter, stepper, recorder)
+        })
     }
 
     fn end_epoch(&mut self) -> Result<()> {
@@ -365,6 +422,8 @@ impl<M: LearnerModel> Run<'_, M> {
                 position: self.position,
                 history: recorder.history(),
                 split_validation: self.split_validation,
+                dealing: self.saver.dealing,
+                syncs_each_micro_batch: self.trainer.syncs_each,
                 ..RunState::default()
             }),
         };
@@ -392,24 +451,18 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         recorder.set_history(run.history);
         (self.position, self.split_validation) = (run.position, run.split_validation);
+        (self.saver.dealing, self.trainer.syncs_each) = (run.dealing, run.syncs_each_micro_batch);
         self.saver.own_items = (run.position.item == 0).then_some(0);
         Ok(())
     }
 
-    fn notice_failures(&self) {
-        if let Some(failure) = self.outputs.recorder.failure() {
-            fail(self.events.interrupter, self.group.rank(), failure);
-        }
-    }
-
-    /// A signal becomes an interruption.
     fn must_stop(&mut self) -> bool {
-        self.notice_failures();
-        let interrupter = self.events.interrupter;
-        if self.trainer.stepper.got_signal() && !interrupter.should_stop() {
-            interrupter.stop(Some(SIGNAL));
-        }
-        interrupter.should_stop() || self.saver.checkpointer.writer().has_failed()
+        let has_failed = self.saver.checkpointer.writer().has_failed();
+        is_interrupted(
+            self.events.interrupter,
+            &self.trainer.stepper,
+            &self.outputs.recorder,
+        ) || has_failed
     }
 
     /// The epoch under way, from 1 as Burn counts.

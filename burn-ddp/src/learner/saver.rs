@@ -4,6 +4,7 @@ use burn::train::LearnerModel;
 use burn::train::metric::store::Split;
 
 use super::Outputs;
+use super::data::Dealing;
 use super::events::Events;
 use super::state::{LearnerState, RunState};
 use super::trainer::Trainer;
@@ -18,6 +19,8 @@ pub(super) struct Saver<'a> {
     outputs: &'a Outputs,
     /// The items that this rank has trained on in this epoch, unless the group has changed in it.
     pub(super) own_items: Option<usize>,
+    /// How the epoch under way is dealt out.
+    pub(super) dealing: Option<Dealing>,
 }
 
 impl<'a> Saver<'a> {
@@ -26,6 +29,7 @@ impl<'a> Saver<'a> {
             checkpointer: Checkpointer::new(outputs.checkpoint_folder.clone(), 1),
             outputs,
             own_items: Some(0),
+            dealing: None,
         }
     }
 
@@ -33,7 +37,7 @@ impl<'a> Saver<'a> {
     pub(super) fn begin<M: LearnerModel>(
         &mut self,
         trainer: &mut Trainer<M>,
-        events: &Events<M>,
+        events: &mut Events<M>,
         start: &Start,
     ) -> Result<Position> {
         let mut state = LearnerState {
@@ -53,6 +57,8 @@ impl<'a> Saver<'a> {
             ..RunState::default()
         });
         trainer.mark_synced()?;
+        trainer.syncs_each |= run.syncs_each_micro_batch;
+        (self.dealing, events.earlier_outputs) = (run.dealing, run.outputs);
         let group = &trainer.stepper.group;
         self.outputs.recorder.set_history(run.history);
         if let Some(split) = run.train_split {
@@ -150,6 +156,9 @@ impl<'a> Saver<'a> {
             history: recorder.history(),
             train_split: recorder.unfinished(position.epoch + 1, tallies),
             items_by_rank: items.into_iter().collect::<Option<_>>().unwrap_or_default(),
+            dealing: self.dealing,
+            syncs_each_micro_batch: trainer.syncs_each,
+            outputs: events.outputs_so_far(),
             ..RunState::default()
         };
         let mut state = LearnerState {

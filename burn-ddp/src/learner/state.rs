@@ -5,7 +5,9 @@ use burn::train::metric::store::EventStoreClient;
 use burn::train::{Learner, LearnerModel};
 use serde::{Deserialize, Serialize};
 
+use super::data::Dealing;
 use super::metrics::{History, UnfinishedSplit};
+use super::outputs::Parcel;
 use super::records::records_of;
 use crate::checkpoint::parts::{
     LEARNER, MODEL, OPTIMIZER, Parts, Record, SCHEDULER, Saveable, Sink, load_model,
@@ -30,10 +32,16 @@ pub(super) struct RunState {
     pub(super) position: Position,
     pub(super) history: History,
     pub(super) split_validation: bool,
+    /// How the epoch under way is dealt out.
+    pub(super) dealing: Option<Dealing>,
+    /// Whether the `TrainStep` has been seen to edit its gradients.
+    pub(super) syncs_each_micro_batch: bool,
     /// What follows is only in a checkpoint that was taken in mid-epoch.
     pub(super) train_split: Option<UnfinishedSplit>,
     /// By rank, the items that it has trained on in this epoch.
     pub(super) items_by_rank: Vec<usize>,
+    /// The epoch's outputs so far, if a training metric cannot be merged.
+    pub(super) outputs: Vec<Parcel>,
 }
 
 impl<M: LearnerModel> Saveable for LearnerState<'_, M> {

@@ -25,6 +25,8 @@ pub(super) const FIGURES: [Figure; 4] = [
     ("Data Sent", "MB", |it| it.bytes_sent as f64 / 1e6),
 ];
 
+pub(super) const SLOWEST_RANK: &str = "Slowest Rank";
+
 fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
@@ -40,7 +42,7 @@ impl Inbox {
 }
 
 /// Passes statistics on to the metrics, if there are any.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct StatisticsMetrics(Vec<Inbox>);
 
 impl StatisticsMetrics {
@@ -141,7 +143,7 @@ impl Metric for SlowestRank {
     type Input = ();
 
     fn name(&self) -> MetricName {
-        Arc::new("Slowest Rank".into())
+        Arc::new(SLOWEST_RANK.into())
     }
 
     fn update(&mut self, (): &(), _: &MetricMetadata) -> Result<SerializedEntry, TensorReadError> {

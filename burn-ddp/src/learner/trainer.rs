@@ -1,13 +1,21 @@
 //! Takes Burn's Learner through distributed optimizer steps.
+//!
+//! Plain Burn adds up what a `TrainStep` returns for each micro-batch. If that edits its gradients,
+//! it has to see each micro-batch's average, which costs an exchange for each. If it leaves them
+//! alone, one exchange for the step gives the same. A run's first micro-batch shows which it does,
+//! and the later ones are watched.
 
-use burn::optim::GradientsParams;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::GradientsAccumulator;
 use burn::train::{Learner, LearnerModel, TrainStep};
 
 use super::Settings;
+use super::relay::Own;
 use super::roll_call::RollCall;
 use crate::params::{Inventory, Model, Versions};
-use crate::step::{MicroBatchKind, Stepper};
-use crate::{Batch, Result, ddp, elastic};
+use crate::step::{MicroBatchKind, Stepper, Twins, View};
+use crate::support::warn;
+use crate::{Batch, CurrentBatch, Result, ddp, elastic};
 
 /// One of this rank's micro-batches, and its number of items.
 pub(super) type OwnBatch<M> = (Batch<<M as TrainStep>::Input>, usize);
@@ -15,58 +23,155 @@ pub(super) type OwnBatch<M> = (Batch<<M as TrainStep>::Input>, usize);
 pub(super) struct Trainer<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
     pub(super) stepper: Stepper,
+    /// Whether each micro-batch has an exchange of its own. It is equal on all ranks.
+    pub(super) syncs_each: bool,
+    accumulates: bool,
+}
+
+/// A step that has been taken.
+pub(super) struct Taken<M: LearnerModel> {
+    /// Those of this rank's own batches.
+    pub(super) outputs: Vec<Own<<M as TrainStep>::Output>>,
+    /// The learning rate before it, which Burn logs for all micro-batches but the last.
+    pub(super) earlier_rate: ModuleLearningRate,
+    /// Of a run's first micro-batch.
+    pub(super) twins: Option<Twins>,
 }
 
 impl<'a, M: LearnerModel> Trainer<'a, M> {
     /// Every rank makes this call.
-    pub(super) fn start(learner: &'a mut Learner<M>, settings: &mut Settings<M>) -> Result<Self> {
+    pub(super) fn start(
+        learner: &'a mut Learner<M>,
+        settings: &mut Settings<M>,
+        accumulation: usize,
+    ) -> Result<Self> {
         let mut module = learner.model();
         let (group, model) = (&settings.group, &mut Model::new(&mut module));
         let (config, hook) = (settings.config.clone(), settings.hook.take());
-        let stepper = group.report(ddp::start(group, model, config, hook))?;
-        let mut trainer = Self { learner, stepper };
+        let mut trainer = Self {
+            stepper: group.report(ddp::start(group, model, config, hook))?,
+            learner,
+            syncs_each: settings.syncs_each_micro_batch,
+            accumulates: accumulation > 1,
+        };
         group.report(trainer.write_back(model))?;
         Ok(trainer)
     }
 
-    /// Returns the output of each of this rank's `own` batches, with its number of items. Where
-    /// the others have more, it replays a `spare` at weight 0. As in Burn's own loop, the optimizer
-    /// gets the sum of the micro-batches' means.
+    /// Where other ranks have more than this one's `own` batches, it replays a `spare` at weight 0.
+    /// `None` says that the step was undone and must be taken again, which it is only if the
+    /// batches `can_be_reloaded`.
     pub(super) fn step(
         &mut self,
-        own: Vec<OwnBatch<M>>,
+        (own, can_be_reloaded): (Vec<OwnBatch<M>>, bool),
         roll_call: &RollCall,
-        mut spare: impl FnMut() -> Option<<M as TrainStep>::Input>,
-    ) -> Result<Vec<(<M as TrainStep>::Output, usize)>> {
-        let totals = &roll_call.totals;
-        let scale = totals.iter().filter(|(_, weight)| *weight > 0.0).count() as f64;
-        let (mut own, mut outputs) = (own.into_iter(), Vec::new());
+        spare: impl FnMut() -> Option<<M as TrainStep>::Input>,
+    ) -> Result<Option<Taken<M>>> {
+        let mut taken = Taken {
+            outputs: Vec::new(),
+            earlier_rate: self.learner.lr_current(),
+            twins: None,
+        };
         let mut module = self.learner.model();
         let mut model = Model::new(&mut module);
-        let gradients = (0..totals.len()).try_fold(GradientsParams::new(), |_, index| {
-            let (batch, items) = own.next().unzip();
-            let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
-            let batch = batch.unwrap_or_else(replay);
-            let fraction = batch.weight() / totals[index].1;
-            let openings = roll_call.openings.clone();
-            let kind = match index + 1 == totals.len() {
-                true => MicroBatchKind::Last { scale, openings },
-                false => MicroBatchKind::Earlier,
-            };
-            let batch = batch.weighed_by(|_| fraction);
-            (self.stepper).micro_batch(kind, &mut model, batch, |model, input| {
-                let output = TrainStep::step(model, input);
-                outputs.extend(items.map(|items| (output.item, items)));
-                output.grads
-            })
-        });
+        let batches = (own, spare, can_be_reloaded);
+        let sum = self.micro_batches(&mut model, batches, roll_call, &mut taken);
         self.write_back(&model)?;
         // The optimizer can then update the parameters in place.
         drop(module);
-        let gradients = gradients?;
-        self.learner.lr_step();
-        self.learner.optimizer_step(gradients);
-        Ok(outputs)
+        Ok(sum?.map(|mut sum| {
+            self.learner.lr_step();
+            self.learner.optimizer_step(sum.grads());
+            taken
+        }))
+    }
+
+    fn micro_batches(
+        &mut self,
+        model: &mut Model<M>,
+        (own, mut spare, can_be_reloaded): (
+            Vec<OwnBatch<M>>,
+            impl FnMut() -> Option<<M as TrainStep>::Input>,
+            bool,
+        ),
+        roll_call: &RollCall,
+        taken: &mut Taken<M>,
+    ) -> Result<Option<GradientsAccumulator<M>>> {
+        let (totals, group) = (&roll_call.totals, self.stepper.group.clone());
+        let (mut own, mut sum) = (own.into_iter(), GradientsAccumulator::new());
+        // The first of the micro-batches that wait for the step's last exchange.
+        let mut waiting_since = None;
+        for (index, total) in totals.iter().enumerate() {
+            let (batch, items) = own.next().unzip();
+            let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
+            let batch = batch.unwrap_or_else(replay);
+            let (weight, is_last) = (batch.weight(), index + 1 == totals.len());
+            let is_first_of_run = index == 0 && self.stepper.progress.steps == 0;
+            let is_apart = self.syncs_each || is_first_of_run || is_last || group.world_size() == 1;
+            if !is_apart {
+                waiting_since.get_or_insert(index);
+            }
+            let last = |scale| MicroBatchKind::Last {
+                scale,
+                openings: roll_call.openings.clone(),
+            };
+            let kind = match waiting_since {
+                None if self.accumulates && !self.syncs_each => (last(1.0), View::Average),
+                None => (last(1.0), View::Loop),
+                Some(_) if !is_last => (MicroBatchKind::Earlier, View::Own),
+                Some(first) => {
+                    let counted = totals[first..].iter().filter(|it| it.weight > 0.0);
+                    (last(counted.count() as f64), View::Own)
+                }
+            };
+            let view = kind.1;
+            let batch = batch.weighed_by(|_| weight / total.weight);
+            let (gradients, findings) =
+                self.stepper
+                    .micro_batch(kind, model, batch, |model, input| {
+                        let output = CurrentBatch::during(weight, || TrainStep::step(model, input));
+                        taken.outputs.extend(items.map(|items| Own {
+                            output: output.item,
+                            items,
+                            weight,
+                            leads: total.first_rank == group.rank(),
+                        }));
+                        output.grads
+                    })?;
+            taken.twins = taken.twins.or(findings.twins.filter(|_| is_first_of_run));
+
+            let edits =
+                findings.replaced || findings.dropped && is_first_of_run && view == View::Average;
+            if edits && !std::mem::replace(&mut self.syncs_each, true) {
+                self.tell_of_edits(view == View::Own && !can_be_reloaded);
+                if view == View::Own && can_be_reloaded {
+                    self.stepper.roll_back(model);
+                    return Ok(None);
+                }
+            }
+            if view != View::Own || is_last {
+                sum.accumulate(model.module, gradients);
+            }
+        }
+        self.stepper.end_step(model).map(|()| Some(sum))
+    }
+
+    fn tell_of_edits(&self, is_too_late: bool) {
+        let mut message =
+            "the `TrainStep` edits its gradients, so the ranks exchange them in every \
+                           micro-batch. Let the optimizer clip, and they do so once in a step"
+                .to_owned();
+        if is_too_late {
+            message += &format!(
+                ". Step {} has edited each rank's own gradients and not their average, and this \
+                 loader cannot give its batches again: to be exact from the start, call \
+                 `sync_every_micro_batch`",
+                self.stepper.progress.steps + 1
+            );
+        }
+        if self.stepper.group.rank() == 0 {
+            warn(&message);
+        }
     }
 
     pub(super) fn check_replicas(&mut self) -> Result<()> {

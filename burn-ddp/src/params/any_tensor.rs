@@ -24,8 +24,8 @@ pub(crate) trait AnyTensor: Any + Send + Sync {
     fn remove_gradient(&self, from: &mut GradientsParams, id: ParamId) -> Option<Tensor<1>>;
     /// For floats: adds the flat gradient of a tensor like this one.
     fn insert_gradient(&self, into: &mut GradientsParams, id: ParamId, gradient: Tensor<1>);
-    /// For floats: whether there is a gradient under `id`.
-    fn has_gradient(&self, among: &GradientsParams, id: ParamId) -> bool;
+    /// For floats: the gradient under `id`, as it is.
+    fn gradient(&self, among: &GradientsParams, id: ParamId) -> Option<DispatchTensor>;
 }
 
 impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K> {
@@ -64,7 +64,7 @@ impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K
         into.register::<D>(id, gradient.reshape(self.shape()));
     }
 
-    fn has_gradient(&self, among: &GradientsParams, id: ParamId) -> bool {
-        among.get::<D>(id).is_some()
+    fn gradient(&self, among: &GradientsParams, id: ParamId) -> Option<DispatchTensor> {
+        among.get::<D>(id).map(Tensor::into_dispatch)
     }
 }

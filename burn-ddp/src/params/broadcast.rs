@@ -3,7 +3,8 @@
 use burn::prelude::*;
 
 use super::model::Value;
-use super::{AnyModel, Inventory, Model, Values, compare_layouts};
+use super::{AnyModel, Changes, Entry, Inventory, Model, Values, compare_layouts};
+use crate::comm::gather;
 use crate::tensor::{CHUNK_BYTES, Packing, launches_kernels};
 use crate::{Collective, Pending, ProcessGroup, Result};
 
@@ -34,6 +35,35 @@ pub(crate) fn broadcast(
     let call = Collective::Broadcast { root };
     let start = |label: &str, flat| group.transport().start(label, flat, call);
     model.write(inventory, receive(group, inventory, root, selected, start)?);
+    Ok(())
+}
+
+/// Gives the `changed` buffers of `model` the shapes that they have on `root`, and any values. A
+/// buffer that gets its shape in forward has none on a rank that only replays. `changed` is this
+/// rank's own. Every rank makes this call.
+pub(crate) fn take_buffer_shapes(
+    group: &ProcessGroup,
+    model: &mut dyn AnyModel,
+    inventory: &Inventory,
+    root: usize,
+    changed: &Changes,
+) -> Result<()> {
+    let entries = || inventory.entries.iter().enumerate();
+    let describe =
+        |(index, entry): (usize, &Entry)| (entry.shape.to_vec(), changed.contains(index));
+    let own: Vec<(Vec<usize>, bool)> = entries().map(describe).collect();
+    let all = gather(group.host(), "shapes of buffers", &own)?;
+    if all.iter().any(|other| other.len() != own.len()) {
+        return Ok(());
+    }
+    let resized = entries().map(|(index, entry)| {
+        let shape = &all[root][index].0;
+        let has_changed = all.iter().any(|rank| rank[index].1);
+        let can_differ = has_changed && entry.dtype.is_float() && !entry.trainable;
+        (can_differ && *shape != own[index].0 && shape.len() == own[index].0.len())
+            .then(|| Value::Host(TensorData::zeros::<f32, _>(shape.clone())))
+    });
+    model.write(inventory, Values(resized.collect()));
     Ok(())
 }
 

@@ -8,7 +8,7 @@ mod inventory;
 mod model;
 mod versions;
 
-pub(crate) use broadcast::{broadcast, enqueue_broadcast};
+pub(crate) use broadcast::{broadcast, enqueue_broadcast, take_buffer_shapes};
 pub use compare::digest;
 pub(crate) use compare::{compare_layouts, differences, hash_values};
 pub use ids::with_stable_ids;

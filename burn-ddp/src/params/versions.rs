@@ -79,7 +79,7 @@ impl Versions {
         let mut changes = Changes::none(self.0.len());
         for (index, version) in self.0.iter().enumerate() {
             let changed = version.is_some() && earlier.0.get(index) != Some(version);
-            changes.0[index / 8] |= u8::from(changed) << (index % 8);
+            changes.insert_if(index, changed);
         }
         changes
     }
@@ -92,6 +92,10 @@ pub(crate) struct Changes(Vec<u8>);
 impl Changes {
     pub(crate) fn none(entries: usize) -> Self {
         Self(vec![0; entries.div_ceil(8)])
+    }
+
+    pub(crate) fn insert_if(&mut self, index: usize, condition: bool) {
+        self.0[index / 8] |= u8::from(condition) << (index % 8);
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {

@@ -6,17 +6,16 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 
 use crate::params::Entry;
-use crate::tensor::scaled;
+use crate::tensor::{scaled, widen};
 
 #[derive(Debug, Default)]
 pub(crate) struct Accumulated {
-    pub(super) micro_batches: u64,
     pub(super) weight: f64,
     /// As the taps caught them, before any clipping: one set for each `backward()` of a
     /// micro-batch.
     pub(super) caught: Vec<WeightedSums>,
-    /// As the closure returned them, for the entries whose gradients bypassed the taps.
-    pub(super) bypassed: WeightedSums,
+    /// As the closure returned them: under `View::Own`, and for entries that bypassed the taps.
+    pub(super) returned: WeightedSums,
 }
 
 impl Accumulated {
@@ -37,30 +36,29 @@ impl Accumulated {
         }
     }
 
-    /// Counts a micro-batch, and adds what its closure `returned` for the `bypassed` entries.
+    /// Counts a micro-batch, and adds what its closure `returned` for these `entries`.
     pub(super) fn end_micro_batch<'a>(
         &mut self,
-        bypassed: impl Iterator<Item = (usize, &'a Entry)>,
+        entries: impl Iterator<Item = (usize, &'a Entry)>,
         returned: &mut GradientsParams,
         weight: f64,
     ) {
-        self.micro_batches += 1;
         self.weight += weight;
-        for (index, entry) in bypassed {
+        for (index, entry) in entries {
             if let Some(gradient) = entry.tensor.remove_gradient(returned, entry.id) {
                 (entry.tensor).insert_gradient(returned, entry.id, gradient.clone());
-                self.bypassed.add(index, gradient, weight);
+                self.returned.add(index, gradient, weight);
             }
         }
     }
 
     pub(super) fn has_gradients(&self) -> bool {
-        !self.bypassed.is_empty() || self.caught.iter().any(|sums| !sums.is_empty())
+        !self.returned.is_empty() || self.caught.iter().any(|sums| !sums.is_empty())
     }
 }
 
-/// Σ weight × gradient by entry. It is held as a mean and a weight, because with weights in the
-/// thousands the sum itself would overflow f16.
+/// Σ weight × gradient by entry. It is held as a mean and a weight, so that a single gradient
+/// needs no arithmetic. Any arithmetic is in f32 at least, and so may be what comes out.
 #[derive(Clone, Debug, Default)]
 pub(super) struct WeightedSums(HashMap<usize, (Tensor<1>, f64)>);
 
@@ -70,7 +68,7 @@ impl WeightedSums {
             let merged = match self.0.remove(&entry) {
                 Some((mean, earlier)) => {
                     let total = earlier + weight;
-                    let mean = mean * (earlier / total) + gradient * (weight / total);
+                    let mean = widen(mean) * (earlier / total) + widen(gradient) * (weight / total);
                     (mean, total)
                 }
                 None => (gradient, weight),
@@ -88,7 +86,10 @@ impl WeightedSums {
     /// Removes the sum of `entry`, with its weight turned into a factor by `factor`.
     pub(super) fn take(&mut self, entry: usize, factor: impl Fn(f64) -> f64) -> Option<Tensor<1>> {
         let (mean, weight) = self.0.remove(&entry)?;
-        Some(scaled(mean, factor(weight)))
+        Some(match factor(weight) {
+            1.0 => mean,
+            factor => scaled(widen(mean), factor),
+        })
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use burn::module::ParamId;
 
+use super::View;
 use super::micro_batch::{MicroBatch, State};
 use crate::comm::PerGroup;
 use crate::params::Inventory;
@@ -40,13 +41,13 @@ impl ActiveMicroBatch {
         inventory: &Arc<Inventory>,
         ladder: &Ladder,
         weight: f64,
-        state: State,
+        (state, view): (State, View),
     ) -> Arc<Self> {
-        let is_last = !matches!(state, State::Accumulating(_));
+        let is_last = matches!(state, State::Computing(_));
         let device = inventory.device.clone().unwrap_or_else(|| group.device());
         let leaves = inventory.leaves();
         let leaves = leaves.map(|(index, it)| (index, it.autodiff_id, it.tensor.dispatch()));
-        let micro_batch = MicroBatch::new(group, inventory, weight, state);
+        let micro_batch = MicroBatch::new(group, inventory, weight, state, view);
         let active = Arc::new(Self {
             weight,
             taps: Taps::new(device, inventory.entries.len(), leaves, ladder, micro_batch),

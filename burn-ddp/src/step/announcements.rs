@@ -29,6 +29,10 @@ pub(super) struct Announcement {
     pub(super) microseconds_worked: u64,
     /// A hash of the calls that the rank has enqueued.
     pub(super) calls: u64,
+    /// A hash of the entries whose gradients the closure dropped, or 0 if there are none.
+    pub(super) dropped: u32,
+    pub(super) replaced_a_gradient: u8,
+    pub(super) reshaped_a_buffer: u8,
 }
 
 /// By rank.
@@ -73,6 +77,14 @@ impl Announcements {
         let slowest =
             (0..self.ranks.len()).max_by_key(|&rank| self.ranks[rank].microseconds_worked);
         slowest.unwrap_or(0)
+    }
+
+    pub(super) fn any(&self, has: impl Fn(&Announcement) -> bool) -> bool {
+        self.ranks.iter().any(has)
+    }
+
+    pub(super) fn dropped_alike(&self) -> bool {
+        !self.any(|rank| rank.dropped != self.ranks[0].dropped)
     }
 
     pub(super) fn calls_are_equal(&self) -> bool {

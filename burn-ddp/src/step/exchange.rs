@@ -10,10 +10,10 @@ use super::accumulated::{Accumulated, WeightedSums};
 use super::announcements::{Announcement, Announcements};
 use super::plan::Plan;
 use super::usage::Usage;
-use super::{GradBucket, Gradients, HookState, Planner, Route, Step};
+use super::{GradBucket, Gradients, HookState, Planner, Route, Step, twins};
 use crate::tape::Backward;
 use crate::telemetry::Activity;
-use crate::tensor::scaled;
+use crate::tensor::{Sketch, cast, scaled};
 use crate::{Error, Pending, Result, Work};
 
 /// What the exchanges of one step share. Its `planner` and `hook_state` are copies, which replace
@@ -25,6 +25,8 @@ pub(super) struct Reducer {
     pub(super) accumulated: Accumulated,
     /// The ranks whose backward made the last exchange. The others only followed it.
     pub(super) ran: Vec<usize>,
+    /// Of this rank's first bucket, while twins are sought.
+    pub(super) sketch: Sketch,
 }
 
 impl Reducer {
@@ -117,17 +119,25 @@ impl Exchange {
         let (plan, step) = (self.plan.clone(), &reducer.step);
         for index in self.launched.len()..count {
             let (bucket, entries) = (&plan.buckets[index], &step.inventory.entries);
+            let dtype = entries[bucket.entries[0]].dtype;
             let gradients = bucket.entries.iter().map(|&entry| {
                 let own = self.own_mean(step, entry, take(entry));
-                own.unwrap_or_else(|| entries[entry].zeros())
+                own.map_or_else(|| entries[entry].zeros(), |own| cast(own, dtype))
             });
+            let tensor = plan.bucketing.packing.pack(gradients);
+            if index == 0 && self.backward == 0 && twins::are_sought(step) {
+                // Before anything is sent, so that a GPU does not wait for other ranks here.
+                reducer.sketch.add(tensor.clone())?;
+            }
             let bucket = GradBucket {
-                tensor: plan.bucketing.packing.pack(gradients),
+                tensor,
+                used: bucket.entries.iter().map(|&it| self.used[it]).collect(),
+                largest_factor: step.weights.largest_factor(),
                 index,
                 count: plan.buckets.len(),
                 step: step.number,
                 backward: self.backward,
-                dtype: entries[bucket.entries[0]].dtype,
+                dtype,
                 params: bucket.params.clone(),
             };
             let route = step.strategy.route(step, bucket, &mut reducer.hook_state);

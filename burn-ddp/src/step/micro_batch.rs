@@ -4,13 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use burn::backend::DispatchTensor;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
-use super::Gradients;
 use super::accumulated::Accumulated;
 use super::closing::Closing;
+use super::edits::Edits;
 use super::exchange::{Exchange, Reducer};
+use super::{Gradients, View};
 use crate::params::Inventory;
 use crate::support::warn;
 use crate::tape::{Backward, Listener, Recording};
@@ -23,18 +25,26 @@ pub(super) struct MicroBatch {
     meter: Arc<Meter>,
     weight: f64,
     state: State,
+    view: View,
     /// The number of `backward()` calls that have ended.
     backwards: usize,
     /// By entry, whether a backward has given it a gradient through the taps.
     got_gradient: Vec<bool>,
     /// By entry, whether its gradient may have grown after the end of a backward's taps.
     bypassed: Vec<bool>,
+    /// By entry, what the last backward gave to the closure, if edits are reported.
+    given: Vec<Option<DispatchTensor>>,
+    /// Under `View::Own`: this rank's gradients that have left in buckets, and the step's averages.
+    own: Gradients,
+    averages: Gradients,
 }
 
 /// An earlier micro-batch stays in the first state. The last goes back and forth between the next
 /// two, once for each backward. Either can fail at any time.
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum State {
+    /// All there is to a step on one rank. The gradients are handed on as they are.
+    Alone,
     /// Not the step's last micro-batch. It keeps its gradients, and sends none.
     Accumulating(Accumulated),
     /// The last micro-batch, before a backward or after one.
@@ -50,7 +60,8 @@ pub(super) enum State {
 /// What a micro-batch leaves when its closure has returned.
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum Outcome {
-    Accumulated(Accumulated),
+    Alone,
+    Accumulated(Accumulated, Edits),
     Closing(Closing),
 }
 
@@ -58,9 +69,9 @@ impl Listener for MicroBatch {
     fn on_gradient(&mut self, backward: &mut Backward) {
         self.attempt(|this| match this.exchange(backward)? {
             // Between two collectives, the ranks would launch different numbers of buckets.
-            Some((reducer, exchange)) if !backward.recording.has_collectives_ahead() => {
+            Some((_, exchange)) if !backward.recording.has_collectives_ahead() => {
                 let full = exchange.full_buckets(backward);
-                exchange.launch(reducer, full, |entry| backward.take(entry))
+                this.launch(full, backward)
             }
             _ => Ok(()),
         });
@@ -74,13 +85,14 @@ impl Listener for MicroBatch {
         let Some((gradients, bypassed)) = self.attempt(|this| this.reduce(backward)) else {
             // The closure still runs to its end, and may expect gradients to be there.
             let leaves = self.inventory.leaves();
-            return leaves.for_each(|(index, entry)| backward.give(index, entry.zeros()));
+            return leaves.for_each(|(index, entry)| drop(backward.give(index, entry.zeros())));
         };
         for (entry, gradient) in gradients.into_iter().enumerate() {
             self.bypassed[entry] |= bypassed[entry];
             if let Some(gradient) = gradient {
                 self.got_gradient[entry] = true;
-                backward.give(entry, gradient);
+                self.given[entry] =
+                    (backward.give(entry, gradient)).filter(|_| self.view != View::Loop);
             }
         }
         self.backwards += 1;
@@ -92,17 +104,29 @@ impl MicroBatch {
         group: &ProcessGroup,
         inventory: &Arc<Inventory>,
         weight: f64,
-        state: State,
+        mut state: State,
+        view: View,
     ) -> Self {
+        let entries = inventory.entries.len();
+        if let State::Computing(Reducer { accumulated, .. }) = &mut state
+            && view.is_own()
+        {
+            // The sum leaves during backward, in the hope that the closure will edit nothing.
+            accumulated.caught = vec![accumulated.returned.clone()];
+        }
         Self {
             group: group.clone(),
             inventory: inventory.clone(),
             meter: Meter::of(group),
             weight,
             state,
+            view,
             backwards: 0,
-            got_gradient: vec![false; inventory.entries.len()],
-            bypassed: vec![false; inventory.entries.len()],
+            got_gradient: vec![false; entries],
+            bypassed: vec![false; entries],
+            given: vec![None; entries],
+            own: vec![None; if view.is_own() { entries } else { 0 }],
+            averages: Vec::new(),
         }
     }
 
@@ -117,7 +141,7 @@ impl MicroBatch {
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let result = match self.state {
             State::Failed(_) | State::Ended => return None,
-            State::Accumulating(_) => work(self),
+            State::Alone | State::Accumulating(_) => work(self),
             // The other ranks may be waiting for our buckets.
             State::Computing(_) | State::Exchanging(..) => {
                 work(self).or_else(|error| self.group.report(Err(error)))
@@ -141,23 +165,45 @@ impl MicroBatch {
         })
     }
 
+    /// Launches buckets until `count` are.
+    fn launch(&mut self, count: usize, backward: &mut Backward) -> Result<()> {
+        match &mut self.state {
+            State::Exchanging(reducer, exchange) => {
+                exchange.launch(reducer, count, |entry| take(backward, entry, &mut self.own))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The gradients that `backward` returns: this rank's own, or the average over all. Also
     /// gives the entries that bypassed the taps.
     fn reduce(&mut self, backward: &mut Backward) -> Result<(Gradients, Vec<bool>)> {
         let bypassed = backward.bypassed();
-        let take = |entry| backward.take(entry);
+        let mut take_all = || (0..bypassed.len()).map(|it| backward.take(it)).collect();
         match self.take_state() {
+            State::Alone => {
+                self.state = State::Alone;
+                Ok((take_all(), bypassed))
+            }
             State::Accumulating(mut so_far) => {
-                let gradients: Gradients = (0..bypassed.len()).map(take).collect();
-                so_far.add_caught(self.backwards, &gradients, &bypassed, self.weight);
+                let gradients: Gradients = take_all();
+                if !self.view.is_own() {
+                    so_far.add_caught(self.backwards, &gradients, &bypassed, self.weight);
+                }
                 self.state = State::Accumulating(so_far);
                 Ok((gradients, bypassed))
             }
             State::Exchanging(mut reducer, exchange) => {
+                let take = |entry| take(backward, entry, &mut self.own);
                 let reduced =
                     (self.meter).waiting(|| exchange.finish(&mut reducer, &bypassed, take));
                 self.state = State::Computing(reducer);
-                reduced
+                let (mut gradients, bypassed) = reduced?;
+                if self.view.is_own() {
+                    self.averages = gradients;
+                    gradients = self.own.iter_mut().map(Option::take).collect();
+                }
+                Ok((gradients, bypassed))
             }
             _ => Err(Error::Usage(
                 "two threads ran `backward()` at once inside one step".into(),
@@ -178,7 +224,7 @@ impl MicroBatch {
                 let label = "backward of SyncBatchNorm or the like, which every rank must run";
                 let peers = reducer.step.group.host().labelled(label);
                 peers.all_reduce(&mut full, ReduceOp::Min)?;
-                exchange.launch(reducer, full[0] as usize, |entry| backward.take(entry))?;
+                this.launch(full[0] as usize, backward)?;
             }
             collective()
         })
@@ -200,20 +246,30 @@ impl MicroBatch {
         gradients: &mut GradientsParams,
     ) -> Result<(Outcome, Option<usize>)> {
         let outcome = match self.take_state() {
+            State::Alone => {
+                self.find_bypassed(recording, gradients, true);
+                Outcome::Alone
+            }
+            State::Accumulating(so_far) if self.view.is_own() => {
+                self.find_bypassed(recording, gradients, true);
+                Outcome::Accumulated(so_far, self.edits(gradients))
+            }
             State::Accumulating(mut so_far) => {
                 self.find_bypassed(recording, gradients, false);
                 let bypassed = self.inventory.leaves().filter(|it| self.bypassed[it.0]);
                 so_far.end_micro_batch(bypassed, gradients, self.weight);
-                Outcome::Accumulated(so_far)
+                Outcome::Accumulated(so_far, Edits::none(&self.inventory))
             }
             State::Computing(reducer) => {
-                let is_whole_step = reducer.factor_of_last_exchange() == 1.0;
+                let is_whole_step = self.view.is_own() || reducer.factor_of_last_exchange() == 1.0;
                 self.find_bypassed(recording, gradients, is_whole_step);
                 Outcome::Closing(Closing {
                     reducer,
                     backwards: self.backwards,
                     bypassed: self.bypassed.clone(),
                     first_uses: recording.first_uses().to_vec(),
+                    edits: self.edits(gradients),
+                    averages: (self.view.is_own()).then(|| std::mem::take(&mut self.averages)),
                 })
             }
             State::Failed(error) => return Err(error),
@@ -226,6 +282,18 @@ impl MicroBatch {
             }
         };
         Ok((outcome, self.bypassed.iter().position(|it| *it)))
+    }
+
+    fn edits(&mut self, returned: &GradientsParams) -> Edits {
+        if self.view.is_own() && self.weight == 0.0 {
+            return Edits::none(&self.inventory);
+        }
+        let given = std::mem::take(&mut self.given);
+        let mut edits = Edits::find(&self.inventory, (&self.got_gradient, &given), returned);
+        // The closure has chosen among the gradients of several, or combined them.
+        edits.has_replaced |= self.backwards > 1;
+        edits.has_replaced &= self.view != View::Loop;
+        edits
     }
 
     /// Finds the `gradients` that were added to after the last tap ran. What was added to an
@@ -244,7 +312,7 @@ impl MicroBatch {
         for (index, entry) in leaves() {
             if !tapped.contains(&entry.id) {
                 // It can only be from a backward that met no tap at all.
-                self.bypassed[index] |= entry.tensor.has_gradient(gradients, entry.id);
+                self.bypassed[index] |= entry.tensor.gradient(gradients, entry.id).is_some();
             } else if !self.bypassed[index] && recording.met_older_graph[index] {
                 self.bypassed[index] = is_whole_step;
                 suspect = Some(entry);
@@ -263,4 +331,13 @@ impl MicroBatch {
     fn take_state(&mut self) -> State {
         std::mem::replace(&mut self.state, State::Ended)
     }
+}
+
+/// Removes the gradient of `entry` from `backward`, and keeps it in `own` if that has room.
+fn take(backward: &mut Backward, entry: usize, own: &mut Gradients) -> Option<Tensor<1>> {
+    let gradient = backward.take(entry);
+    if let Some(kept) = own.get_mut(entry) {
+        kept.clone_from(&gradient);
+    }
+    gradient
 }

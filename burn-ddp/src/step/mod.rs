@@ -5,6 +5,8 @@
 //! 1. Before the last micro-batch of a step, the ranks agree on its weights, in [`opening`].
 //! 2. The user's closure runs, and backward drives a [`MicroBatch`](micro_batch::MicroBatch).
 //! 3. After the last micro-batch, the ranks agree that the step is over, in [`closing`].
+//!
+//! The Learner may make several micro-batches of one step "the last", and add up their results.
 
 mod accumulated;
 mod active;
@@ -13,14 +15,18 @@ mod bucket;
 mod buffers;
 mod closing;
 mod collectives;
+mod current;
+mod edits;
 mod exchange;
 mod joiners;
 mod micro_batch;
 mod opening;
+mod phase;
 mod plan;
 mod signals;
 mod stepper;
 mod strategy;
+mod twins;
 mod usage;
 mod weights;
 
@@ -30,12 +36,16 @@ use burn::prelude::*;
 
 pub(crate) use active::ActiveMicroBatch;
 pub use bucket::{BucketParam, GradBucket};
+pub use current::CurrentBatch;
+pub(crate) use edits::View;
 pub(crate) use joiners::{Joiners, turned_away};
 pub(crate) use opening::Opening;
+pub(crate) use phase::Phase;
 pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
-pub(crate) use stepper::{MicroBatchKind, Phase, Stepper};
+pub(crate) use stepper::{Findings, MicroBatchKind, Stepper};
 pub use strategy::HookState;
 pub(crate) use strategy::{Route, Strategy};
+pub(crate) use twins::{TWIN_STEPS, Twins};
 use weights::BatchWeights;
 
 use crate::ProcessGroup;

@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use super::exchange::Reducer;
 use super::{BatchWeights, Step, Stepper};
 use crate::comm::gather_plain;
-use crate::params::{AnyModel, Changes, Inventory};
-use crate::tensor::launches_kernels;
+use crate::params::{AnyModel, Changes, Inventory, take_buffer_shapes};
+use crate::tensor::{Sketch, launches_kernels};
 use crate::{Batch, Error, Result};
 
 /// What one rank says. It travels as it lies in memory, so its booleans are bytes.
@@ -39,7 +39,7 @@ impl Opening {
             changed_a_buffer: (!changes.is_empty()).into(),
             wants_timeline: stepper.meter.wants_timeline().into(),
             on_gpu: launches_kernels(&stepper.device).into(),
-            accumulates: stepper.phase.accumulated().is_some().into(),
+            accumulates: stepper.phase.step().is_some().into(),
             ..Self::zeroed()
         }
     }
@@ -61,7 +61,7 @@ pub(super) fn open<T>(
     let peers = (group.host()).labelled(format!("start of step {number} of model {name:04x}"));
     let own = || Opening {
         sampler: batch.sampler_hash(group.world_size()).unwrap_or(0),
-        total_weight: stepper.phase.accumulated().map_or(0.0, |it| it.weight) + batch.weight(),
+        total_weight: stepper.phase.step().map_or(0.0, |it| it.accumulated.weight) + batch.weight(),
         last_weight: batch.weight(),
         ..Opening::of(stepper, &inventory, &changes)
     };
@@ -77,9 +77,6 @@ pub(super) fn open<T>(
     if first_with(|rank| rank.sees_joiner).is_some() {
         return Err(Error::Joining);
     }
-    if all.iter().any(|rank| rank.layout != inventory.layout) {
-        stepper.compare_layouts(&inventory)?;
-    }
     if let Err(error) = ensure_one_sampler(&all) {
         let own = all[group.rank()].sampler;
         (stepper.joiners).turn_away_if_differing(&group, "its sampler", own)?;
@@ -90,6 +87,11 @@ pub(super) fn open<T>(
         last_weights: all.iter().map(|rank| rank.last_weight).collect(),
         scale,
     };
+    if all.iter().any(|rank| rank.layout != inventory.layout) {
+        take_buffer_shapes(&group, model, &inventory, weights.source(), &changes)?;
+        inventory = model.inventory()?;
+        stepper.compare_layouts(&inventory)?;
+    }
     let is_check_due = stepper.is_check_due();
     if first_with(|rank| rank.changed_a_buffer).is_some() {
         changes.merge(&gather_plain(&peers, (), changes.as_bytes())?.1);
@@ -106,10 +108,15 @@ pub(super) fn open<T>(
         inventory = model.inventory()?;
     }
     let inventory = Arc::new(inventory);
+    let (planner, hook_state) = match stepper.phase.step().and_then(|it| it.exchanged.as_ref()) {
+        Some(earlier) => (&earlier.planner, &earlier.hook_state),
+        None => (&stepper.progress.planner, &stepper.progress.hook_state),
+    };
     Ok(Reducer {
+        planner: planner.clone(),
+        hook_state: hook_state.clone(),
         accumulated: stepper.phase.enter(&inventory),
-        planner: stepper.progress.planner.clone(),
-        hook_state: stepper.progress.hook_state.clone(),
+        sketch: Sketch::default(),
         ran: Vec::new(),
         step: Step {
             number,

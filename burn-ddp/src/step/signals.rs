@@ -3,12 +3,15 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use signal_hook::{consts, flag};
+use signal_hook::{consts, flag, low_level};
 
 use crate::support::{lock, warn};
+use crate::{HostGroup, ProcessGroup};
 
 struct Handlers {
     requested: Arc<AtomicBool>,
+    /// Whether training has heard of the request, and so stops for it.
+    was_heard: AtomicBool,
     /// While set, a signal ends the process as it would without us.
     unwatched: Arc<AtomicBool>,
     watchers: Mutex<usize>,
@@ -17,6 +20,7 @@ struct Handlers {
 static HANDLERS: LazyLock<Handlers> = LazyLock::new(|| {
     let handlers = Handlers {
         requested: Arc::default(),
+        was_heard: AtomicBool::new(false),
         unwatched: Arc::new(AtomicBool::new(true)),
         watchers: Mutex::new(0),
     };
@@ -46,20 +50,22 @@ impl Handlers {
     }
 }
 
-/// While one lives, a signal is noted and does not end the process.
-#[derive(Debug)]
-pub(super) struct SignalWatch(());
+/// While one lives, a signal is noted and does not end the process. One that no step hears of
+/// ends it afterwards.
+pub(super) struct SignalWatch(HostGroup);
 
 impl SignalWatch {
-    pub(super) fn start() -> Self {
+    pub(super) fn start(group: &ProcessGroup) -> Self {
         let mut watchers = lock(&HANDLERS.watchers);
         *watchers += 1;
         HANDLERS.unwatched.store(false, SeqCst);
-        Self(())
+        Self(group.host().clone())
     }
 
     pub(super) fn stop_requested(&self) -> bool {
-        HANDLERS.requested.load(SeqCst)
+        let requested = HANDLERS.requested.load(SeqCst);
+        HANDLERS.was_heard.fetch_or(requested, SeqCst);
+        requested
     }
 }
 
@@ -68,5 +74,12 @@ impl Drop for SignalWatch {
         let mut watchers = lock(&HANDLERS.watchers);
         *watchers -= 1;
         HANDLERS.unwatched.store(*watchers == 0, SeqCst);
+        let is_unheard = HANDLERS.requested.load(SeqCst) && !HANDLERS.was_heard.load(SeqCst);
+        // A rank that is failing has yet to say why, and a launcher signals it for that very failure.
+        let is_failing = std::thread::panicking() || self.0.check().is_err();
+        if *watchers == 0 && is_unheard && !is_failing {
+            warn("a signal came after the last step, and ends the process now");
+            drop(low_level::raise(consts::SIGTERM));
+        }
     }
 }

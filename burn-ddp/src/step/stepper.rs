@@ -8,11 +8,15 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
 
-use super::accumulated::Accumulated;
 use super::buffers::BufferSync;
+use super::edits::Edits;
 use super::micro_batch::{MicroBatch, Outcome, State};
+use super::phase::Exchanged;
 use super::signals::SignalWatch;
-use super::{ActiveMicroBatch, HookState, Joiners, Opening, Planner, Strategy, opening};
+use super::{
+    ActiveMicroBatch, HookState, Joiners, Opening, Phase, Planner, Strategy, Twins, View, opening,
+};
+use crate::comm::gather_plain;
 use crate::data::RecentOrders;
 use crate::params::{AnyModel, Inventory, Model, compare_layouts};
 use crate::support::{mix, panic_text, short_hash, warn};
@@ -38,6 +42,9 @@ pub(crate) struct Stepper {
     /// Those of the last step.
     pub(crate) statistics: Option<StepStatistics>,
     pub(crate) meter: Arc<Meter>,
+    /// Whether all ranks draw the same numbers in a run's first micro-batch, so that dropout does
+    /// not hide twins.
+    pub(crate) shares_first_stream: bool,
     ladder: Ladder,
     signals: Option<SignalWatch>,
     bypass_warning: Once,
@@ -54,33 +61,6 @@ pub(crate) struct Progress {
     pub(crate) data_orders: RecentOrders,
 }
 
-pub(crate) enum Phase {
-    /// The loss of a rank cut the start short, with this error. Recovery finishes the start.
-    Starting(Error),
-    BetweenSteps,
-    /// With the model as the step found it, to go back to if the step fails.
-    InStep(Arc<Inventory>, Accumulated),
-}
-
-impl Phase {
-    /// Takes what the step under way has accumulated, or begins one at `inventory`.
-    pub(super) fn enter(&mut self, inventory: &Arc<Inventory>) -> Accumulated {
-        if let Self::InStep(_, accumulated) = self {
-            return std::mem::take(accumulated);
-        }
-        *self = Self::InStep(inventory.clone(), Accumulated::default());
-        Accumulated::default()
-    }
-
-    /// What the step under way has accumulated.
-    pub(super) fn accumulated(&self) -> Option<&Accumulated> {
-        match self {
-            Self::InStep(_, accumulated) => Some(accumulated),
-            _ => None,
-        }
-    }
-}
-
 /// Where a micro-batch stands in its step.
 pub(crate) enum MicroBatchKind {
     Earlier,
@@ -90,6 +70,16 @@ pub(crate) enum MicroBatchKind {
         /// Every rank's opening, if they travelled with an earlier message.
         openings: Option<Vec<Opening>>,
     },
+}
+
+/// What a micro-batch has shown. It is the same on all ranks.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Findings {
+    pub(crate) twins: Option<Twins>,
+    /// Whether a closure returned other gradients than it was given, if the [`View`] reports that.
+    pub(crate) replaced: bool,
+    /// Whether a closure left some out.
+    pub(crate) dropped: bool,
 }
 
 impl Stepper {
@@ -121,7 +111,8 @@ impl Stepper {
             phase: Phase::BetweenSteps,
             ladder: Ladder::default(),
             meter: Meter::of(group),
-            signals: (config.stop_on_signal && crate::is_rank()).then(SignalWatch::start),
+            signals: (config.stop_on_signal && crate::is_rank()).then(|| SignalWatch::start(group)),
+            shares_first_stream: false,
             bypass_warning: Once::new(),
             config,
         })
@@ -136,14 +127,15 @@ impl Stepper {
         }
     }
 
-    /// Runs `body` on `batch`. After an error or a panic, the whole step is undone.
+    /// Runs `body` on `batch`. After an error or a panic, the whole step is undone. Otherwise it
+    /// stays open until [`end_step`](Self::end_step).
     pub(crate) fn micro_batch<M: Module, T>(
         &mut self,
-        kind: MicroBatchKind,
+        kind: (MicroBatchKind, View),
         model: &mut Model<M>,
         batch: Batch<T>,
         body: impl FnOnce(&M, T) -> GradientsParams,
-    ) -> Result<GradientsParams> {
+    ) -> Result<(GradientsParams, Findings)> {
         self.ensure_started()?;
         let body = |model: &M, item: Option<T>| {
             item.map_or_else(GradientsParams::new, |item| body(model, item))
@@ -161,42 +153,22 @@ impl Stepper {
 
     fn run<M: Module, T>(
         &mut self,
-        kind: MicroBatchKind,
+        (kind, view): (MicroBatchKind, View),
         model: &mut Model<M>,
         batch: Batch<T>,
         body: impl FnOnce(&M, Option<T>) -> GradientsParams,
-    ) -> Result<GradientsParams> {
+    ) -> Result<(GradientsParams, Findings)> {
         let (weight, meter) = (batch.weight(), self.meter.clone());
-        let earlier = self.phase.accumulated().map_or(0, |it| it.micro_batches);
         self.validate(weight)?;
         if let Some((order, position)) = batch.place(self.group.world_size()) {
             (self.progress.data_orders).note(order, position, self.group.rank())?;
         }
-        self.reseed(earlier);
+        self.reseed(self.phase.step().map_or(0, |it| it.micro_batches));
         let started = meter.begin(self.group.bytes_sent());
-        let is_whole_step = earlier == 0 && matches!(kind, MicroBatchKind::Last { scale: 1.0, .. });
-        if is_whole_step && weight > 0.0 && self.is_alone() {
-            let gradients = body(model.module, batch.into_item());
-            return self.count_step(None).map(|()| gradients);
-        }
+        let (inventory, state) = self.begin(kind, model, &batch)?;
 
-        let inventory = model.inventory()?;
-        let (inventory, state) = match kind {
-            MicroBatchKind::Earlier => {
-                let inventory = Arc::new(inventory);
-                (
-                    inventory.clone(),
-                    State::Accumulating(self.phase.enter(&inventory)),
-                )
-            }
-            MicroBatchKind::Last { scale, openings } => {
-                let open = || opening::open(self, model, inventory, &batch, (scale, openings));
-                let reducer = meter.waiting(open)?;
-                (reducer.step.inventory.clone(), State::Computing(reducer))
-            }
-        };
-
-        let active = ActiveMicroBatch::begin(&self.group, &inventory, &self.ladder, weight, state);
+        let active =
+            ActiveMicroBatch::begin(&self.group, &inventory, &self.ladder, weight, (state, view));
         let call = || {
             active
                 .taps
@@ -215,26 +187,78 @@ impl Stepper {
             model.restore_buffers(&inventory, |entry| !active.is_synced(entry.id));
         }
 
+        let (mut findings, mut kept, mut exchanged) = (Findings::default(), None, None);
         match outcome {
-            Outcome::Accumulated(accumulated) => {
+            Outcome::Alone => active.check_groups()?,
+            Outcome::Accumulated(mut accumulated, edits) => {
                 active.check_groups()?;
-                meter.note(Activity::MicroBatch, started..Instant::now());
-                if let Phase::InStep(_, so_far) = &mut self.phase {
-                    *so_far = accumulated;
+                if view.is_own() {
+                    let edits = self.share(edits)?;
+                    let leaves = inventory.leaves();
+                    let returned = leaves.filter(|(index, _)| !edits.dropped.contains(*index));
+                    accumulated.end_micro_batch(returned, &mut gradients, weight);
+                    findings.replaced = edits.has_replaced;
                 }
+                kept = Some(accumulated);
             }
             Outcome::Closing(closing) => {
-                let reducer = closing.close(&active, &mut self.buffers, model, &mut gradients)?;
-                meter.note(Activity::MicroBatch, started..Instant::now());
-                self.count_step(reducer.step.timeline_writer)?;
-                self.progress.planner = reducer.planner.for_next_step();
-                self.progress.hook_state = reducer.hook_state;
+                let reducer;
+                (reducer, findings) =
+                    closing.close(&active, &mut self.buffers, model, &mut gradients)?;
+                // An exchange that was in vain must leave nothing in the hook's state.
+                let was_in_vain = view.is_own() && (findings.replaced || findings.dropped);
+                exchanged = (!was_in_vain).then(|| Exchanged {
+                    planner: reducer.planner.for_next_step(),
+                    hook_state: reducer.hook_state,
+                    timeline_writer: reducer.step.timeline_writer,
+                });
             }
+        }
+        meter.note(Activity::MicroBatch, started..Instant::now());
+        if let Phase::InStep(step) = &mut self.phase {
+            step.micro_batches += 1;
+            step.accumulated = kept.unwrap_or_default();
+            step.exchanged = exchanged.or(step.exchanged.take());
         }
         if let Some(entry) = bypassed {
             self.warn_of_bypass(&inventory.entries[entry].path);
         }
-        Ok(gradients)
+        Ok((gradients, findings))
+    }
+
+    /// The model that the micro-batch starts with, and its first state.
+    fn begin<T>(
+        &mut self,
+        kind: MicroBatchKind,
+        model: &mut dyn AnyModel,
+        batch: &Batch<T>,
+    ) -> Result<(Arc<Inventory>, State)> {
+        let inventory = model.inventory()?;
+        let is_whole = matches!(kind, MicroBatchKind::Last { scale: 1.0, .. })
+            && (self.phase.step()).is_none_or(|step| step.accumulated.weight == 0.0);
+        let is_alone = is_whole && batch.weight() > 0.0 && self.is_alone();
+        if let (MicroBatchKind::Last { scale, openings }, false) = (kind, is_alone) {
+            let meter = self.meter.clone();
+            let open = || opening::open(self, model, inventory, batch, (scale, openings));
+            let reducer = meter.waiting(open)?;
+            return Ok((reducer.step.inventory.clone(), State::Computing(reducer)));
+        }
+        let inventory = Arc::new(inventory);
+        let accumulated = self.phase.enter(&inventory);
+        Ok(match is_alone {
+            true => (inventory, State::Alone),
+            false => (inventory, State::Accumulating(accumulated)),
+        })
+    }
+
+    /// The edits of all ranks together.
+    fn share(&self, mut edits: Edits) -> Result<Edits> {
+        let peers = self.group.host().labelled("edits to gradients");
+        let own = (u8::from(edits.has_replaced), edits.dropped.as_bytes());
+        let (replaced, dropped) = self.meter.waiting(|| gather_plain(&peers, own.0, own.1))?;
+        edits.dropped.merge(&dropped);
+        edits.has_replaced = replaced.contains(&1);
+        Ok(edits)
     }
 
     fn validate(&self, weight: f64) -> Result<()> {
@@ -249,7 +273,7 @@ impl Stepper {
         Err(Error::Usage(format!("rank {rank}: {problem}")))
     }
 
-    /// Whether a step is plain Burn, with nobody to talk to and nothing to wait for.
+    /// Whether a step has nobody to talk to and nothing to wait for.
     pub(crate) fn is_alone(&self) -> bool {
         self.group.world_size() == 1
             && self.group.host().min_ranks().is_none()
@@ -258,10 +282,20 @@ impl Stepper {
             && !self.meter.wants_timeline()
     }
 
-    fn count_step(&mut self, timeline_writer: Option<usize>) -> Result<()> {
-        let step = self.progress.steps;
-        self.statistics = Some(self.meter.end_step(&self.group, step, timeline_writer)?);
-        self.phase = Phase::BetweenSteps;
+    /// Makes the step count, after its last micro-batch. Every rank makes this call.
+    pub(crate) fn end_step<M: Module>(&mut self, model: &mut Model<M>) -> Result<()> {
+        let exchanged = match &mut self.phase {
+            Phase::InStep(step) => step.exchanged.take(),
+            _ => None,
+        };
+        let writer = exchanged.as_ref().and_then(|it| it.timeline_writer);
+        let statistics = (self.meter).end_step(&self.group, self.progress.steps, writer);
+        let statistics = (self.group.report(statistics)).inspect_err(|_| self.roll_back(model))?;
+        if let Some(exchanged) = exchanged {
+            self.progress.planner = exchanged.planner;
+            self.progress.hook_state = exchanged.hook_state;
+        }
+        (self.statistics, self.phase) = (Some(statistics), Phase::BetweenSteps);
         self.progress.steps += 1;
         self.reseed_between_steps();
         Ok(())
@@ -271,8 +305,8 @@ impl Stepper {
     pub(crate) fn roll_back<M: Module>(&mut self, model: &mut Model<M>) {
         self.meter.discard();
         self.buffers.mark_unsynced();
-        if let Phase::InStep(before, _) = &self.phase {
-            model.restore_buffers(before, |_| true);
+        if let Some(step) = self.phase.step() {
+            model.restore_buffers(&step.before, |_| true);
             self.phase = Phase::BetweenSteps;
         }
     }
@@ -300,9 +334,21 @@ impl Stepper {
         self.reseed(u64::MAX);
     }
 
+    /// For loading micro-batch number `index` of the coming step.
+    #[cfg(feature = "train")]
+    pub(crate) fn reseed_for_loading(&self, index: usize) {
+        self.reseed(u64::MAX - index as u64);
+    }
+
     fn reseed(&self, micro_batch: u64) {
         let Progress { seed, steps, .. } = self.progress;
-        let rank = self.group.rank() as u64;
+        let is_shared =
+            self.shares_first_stream && steps == 0 && matches!(micro_batch, 0 | u64::MAX);
+        let rank = if is_shared {
+            0
+        } else {
+            self.group.rank() as u64
+        };
         self.device.seed(mix(&[seed, steps, micro_batch, rank]));
     }
 
@@ -310,8 +356,9 @@ impl Stepper {
         self.bypass_warning.call_once(|| {
             warn(&format!(
                 "rank {}: the gradient of `{path}` did not pass through `Param::val` on the step's \
-                 model, so it is averaged only after the step's closure; that sends every gradient \
-                 twice, and clipping is exact only if the optimizer does it",
+                 model, or a `ModuleMapper` did more to it than a cast. On several ranks it is \
+                 averaged only after the step's closure; that sends every gradient twice, and \
+                 clipping is exact only if the optimizer does it",
                 self.group.rank()
             ));
         });

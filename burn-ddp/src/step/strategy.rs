@@ -38,7 +38,8 @@ pub(crate) trait Strategy: Send + Sync {
     /// Called after backward with the `result` of what was last sent for bucket number `index`.
     fn resume(&self, index: usize, result: Tensor<1>, state: &mut HookState) -> Route;
 
-    /// The slow path, for gradients that missed their buckets: sums the ranks' `terms`.
+    /// The slow path, for gradients that missed their buckets: sums the ranks' `terms`, which are
+    /// f32 at least.
     fn sum_again(&self, step: &Step, terms: Gradients) -> Result<Gradients>;
 }
 

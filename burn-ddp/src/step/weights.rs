@@ -22,6 +22,10 @@ impl BatchWeights {
         }
     }
 
+    pub(super) fn largest_factor(&self) -> f64 {
+        self.factor(self.totals.iter().copied().fold(0.0, f64::max))
+    }
+
     /// The [`factor`](Self::factor) of the last micro-batches of `ranks` together.
     pub(super) fn factor_of_last_batches(&self, ranks: &[usize]) -> f64 {
         self.factor(ranks.iter().map(|&rank| self.last_weights[rank]).sum())

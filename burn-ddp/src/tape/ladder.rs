@@ -15,6 +15,9 @@ use crate::support::lock;
 /// Counting recorded nodes would not: Burn's counter is shared with other threads.
 const STRIDE: usize = 16;
 
+/// Levels below the first use, for operations that come before any parameter, such as augmentation.
+const HEAD_START: usize = 64;
+
 /// Uses beyond this many in one step share the top level, which costs overlap only.
 const MAX_LEVELS: usize = 1 << 15;
 
@@ -51,7 +54,7 @@ impl Ladder {
     }
 
     pub(super) fn rung(&self, level: usize, device: &Device) -> Tensor<1> {
-        let rungs = &mut *lock(&self.0);
+        let (rungs, level) = (&mut *lock(&self.0), HEAD_START + level);
         let setting = Device::gradient_checkpointing_strategy;
         let fits = |built_on: &Device| built_on == device && setting(built_on) == setting(device);
         if !rungs.device.as_ref().is_some_and(fits) {

@@ -8,12 +8,14 @@ use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    Autodiff, Backend, Dispatch, DispatchKindConversion, DispatchTensor, TensorMetadata,
+    Autodiff, Backend, BackendTensor, Dispatch, DispatchKindConversion, DispatchTensor,
+    TensorMetadata,
 };
 use burn::prelude::*;
+use burn::tensor::DType;
 
-use super::Gradients;
 use super::ops::{Decorator, from_flat, into_flat};
+use super::{Gradients, autodiff_id};
 use crate::support::lock;
 
 /// A node on the tape costs far more than one more parent does.
@@ -24,9 +26,29 @@ pub(super) struct Leaf {
     pub(super) node: Box<dyn Node>,
     /// How many held the node before forward. Each operation on it holds it until its backward.
     idle_references: usize,
+    /// Its casts that have taps, by their ids. Backward never gets to them, and they are held so
+    /// that Burn does not sweep them away, which would change the references.
+    casts: Vec<(u64, DispatchTensor)>,
 }
 
 impl Leaf {
+    /// Whether `tensor` is this leaf, whose id is `id`, in another element type. If so, the caller
+    /// taps it.
+    pub(super) fn adopt_cast<const D: usize>(&mut self, id: u64, tensor: &Tensor<D>) -> bool {
+        let Some(own) = autodiff_id(tensor).filter(|_| tensor.dtype() != self.node.dtype()) else {
+            return false;
+        };
+        if self.casts.iter().all(|(known, _)| *known != own) {
+            // No other single operation changes the type.
+            if !Dispatch::is_made_from(tensor.clone().into_dispatch(), id) {
+                return false;
+            }
+            self.casts.push((own, tensor.clone().into_dispatch()));
+            self.idle_references += 1;
+        }
+        true
+    }
+
     /// Whether an operation that went around the taps may still add to this leaf's gradient.
     /// A clone that the user holds looks the same, which costs time and never correctness.
     pub(super) fn is_bypassed(&self) -> bool {
@@ -57,6 +79,7 @@ pub(super) fn open_leaves(
     let nodes = std::mem::take(&mut lock(&sink.0).opened);
     let leaves = nodes.into_iter().rev().map(|node| Leaf {
         idle_references: node.references(),
+        casts: Vec::new(),
         node,
     });
     leaves.collect()
@@ -65,10 +88,11 @@ pub(super) fn open_leaves(
 /// A leaf's node, on any back end.
 pub(super) trait Node: Send {
     fn references(&self) -> usize;
+    fn dtype(&self) -> DType;
     /// Removes what backward has put on the leaf so far.
     fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>>;
-    /// Adds a flat gradient to the leaf's.
-    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>);
+    /// Adds a flat gradient to the leaf's, and returns it in the leaf's shape.
+    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) -> DispatchTensor;
 }
 
 struct TypedNode<B: Backend, N> {
@@ -84,13 +108,18 @@ where
         Arc::strong_count(&self.node)
     }
 
+    fn dtype(&self) -> DType {
+        self.tensor.dtype()
+    }
+
     fn take(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
         gradients.remove::<B>(&self.tensor).map(into_flat::<B>)
     }
 
-    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) {
+    fn give(&self, gradients: &mut Gradients, gradient: Tensor<1>) -> DispatchTensor {
         let gradient = B::float_reshape(from_flat::<B>(gradient), self.tensor.shape());
-        gradients.register::<B>(self.tensor.id(), gradient);
+        gradients.register::<B>(self.tensor.id(), gradient.clone());
+        DispatchTensor::from_backend(BackendTensor::Float(gradient))
     }
 }
 

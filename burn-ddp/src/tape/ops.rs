@@ -11,6 +11,7 @@ use burn::backend::Flex;
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor, TensorMetadata,
@@ -90,6 +91,11 @@ pub(super) trait Decorator: Backend {
         drop(tensor);
         None
     }
+
+    fn is_made_from(tensor: FloatTensor<Self>, leaf: u64) -> bool {
+        drop((tensor, leaf));
+        false
+    }
 }
 
 #[cfg(feature = "flex")]
@@ -118,6 +124,9 @@ where
         on_anchor: Callback,
         callback: Callback,
     ) -> FloatTensor<Self> {
+        // With a leaf of its own, the node is in a graph of its own until it is used. So recording it
+        // never waits for the lock that a running backward holds.
+        let root = Self::float_detach(root);
         let anchor = add_node::<B, C, _, _>(Recorded, [root.node()], on_anchor, root);
         add_node::<B, C, _, _>(Recorded, [anchor.node(), rung.node()], callback, value)
     }
@@ -137,6 +146,14 @@ where
 
     fn node_id(tensor: FloatTensor<Self>) -> Option<u64> {
         Some(tensor.id().value)
+    }
+
+    /// Whether one operation on `leaf` alone made `tensor`. Before backward, Burn shows a node's
+    /// parents only as text. Should that change, the answer is no, which costs speed.
+    fn is_made_from(tensor: FloatTensor<Self>, leaf: u64) -> bool {
+        let parent = format!("Parent {{ id: NodeId {{ value: {leaf} }}, is_leaf: true }}");
+        let start = format!("NodeGuard {{ node: Node {{ parents: [{parent}], order: 1,");
+        format!("{:?}", tensor.node()).starts_with(&start)
     }
 }
 

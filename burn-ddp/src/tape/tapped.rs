@@ -5,12 +5,15 @@ use std::sync::Weak;
 use burn::module::{Param, Reparameterization, Reparameterizer};
 use burn::prelude::*;
 
-use super::{Listener, Taps};
+use super::{Listener, Taps, autodiff_id};
 
 #[derive(Module, Debug)]
 pub(super) struct Tapped {
     #[module(skip)]
     pub(super) taps: Weak<Taps<dyn Listener>>,
+    /// The [`autodiff_id`] of the parameter, unless it is frozen.
+    #[module(skip)]
+    pub(super) leaf: Option<u64>,
 }
 
 impl Reparameterization for Tapped {
@@ -18,7 +21,7 @@ impl Reparameterization for Tapped {
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         match self.taps.upgrade() {
-            Some(taps) => taps.tap(base),
+            Some(taps) => taps.tap(self.leaf, base),
             None => base,
         }
     }
@@ -33,7 +36,10 @@ impl Reparameterizer for Tapped {
         _: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Self>) {
-        let tapped = param.is_require_grad().then(|| self.clone());
-        (param, tapped)
+        let tapped = Self {
+            taps: self.taps.clone(),
+            leaf: autodiff_id(&param).filter(|_| param.is_require_grad()),
+        };
+        (param, Some(tapped))
     }
 }

@@ -5,6 +5,7 @@
 //! *anchor*, a node of depth 1. Anchors run after all deeper nodes, so the last ends a backward.
 //! A gradient *bypasses* the taps if forward got the parameter other than by `Param::val`.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
@@ -17,7 +18,12 @@ use super::tapped::Tapped;
 use super::uses::Uses;
 use super::{Backprop, Callback, Decorator, Gradients, Ladder, autodiff_id, record};
 use crate::support::{lock, warn};
-use crate::tensor::sum;
+use crate::tensor::{cast, sum};
+
+thread_local! {
+    /// Whether this thread holds the state of some taps, and so may be running a user's hook.
+    static IS_LISTENING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// What backward calls, on the thread that runs it.
 pub(crate) trait Listener: Send + 'static {
@@ -31,7 +37,7 @@ pub(crate) trait Listener: Send + 'static {
 
 /// The taps of one micro-batch. Nodes refer to it weakly, so dropping it leaves nothing behind.
 pub(crate) struct Taps<L: ?Sized> {
-    /// The leaf that all anchors hang from.
+    /// A leaf. Each anchor hangs from a copy of it.
     root: Tensor<1>,
     on_anchor: Callback,
     ladder: Ladder,
@@ -127,7 +133,11 @@ impl<L: Listener> Taps<L> {
     /// Runs `body` on a tapped clone of `model`. The user's own stays as it is.
     pub(crate) fn run<M: Module, T>(self: &Arc<Self>, model: &M, body: impl FnOnce(&M) -> T) -> T {
         let taps = Arc::downgrade(self);
-        let result = body(&model.clone().apply_reparameterization(Tapped { taps }));
+        let result = body(
+            &model
+                .clone()
+                .apply_reparameterization(Tapped { taps, leaf: None }),
+        );
         // At once, because any later clone or drop of a parameter would change the answer.
         let recording = &mut lock(&self.state).recording;
         let met = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::met_older_graph);
@@ -165,14 +175,12 @@ impl<L: Listener> Taps<L> {
         record(output, (input, lifted), move |node| {
             let gradient = node.take_gradient();
             let gradient = match taps.upgrade() {
-                Some(taps) => {
-                    let mut state = lock(&taps.state);
-                    let (recording, listener) = state.split();
+                Some(taps) => taps.listen(|recording, listener| {
                     recording.pass.get_or_insert_default().open_anchors += 1;
                     recording.uses.collectives_ahead -= 1;
                     let pass = &mut Backward::new(recording, node.gradients());
                     backward(gradient, number, Some((listener, pass)))
-                }
+                }),
                 None => backward(gradient, number, None),
             };
             node.pass_on(gradient);
@@ -181,12 +189,27 @@ impl<L: Listener> Taps<L> {
 }
 
 impl<L: Listener + ?Sized> Taps<L> {
-    /// Puts a tap on one use of `parameter`, if that is one of our leaves.
-    pub(super) fn tap<const D: usize>(self: &Arc<Self>, parameter: Tensor<D>) -> Tensor<D> {
-        let Some(&entry) = autodiff_id(&parameter).and_then(|id| self.entry_of_id.get(&id)) else {
+    /// Puts a tap on one use of `parameter`, if that is one of our leaves, or the leaf `original`
+    /// after a `ModuleMapper` has cast it.
+    pub(super) fn tap<const D: usize>(
+        self: &Arc<Self>,
+        original: Option<u64>,
+        parameter: Tensor<D>,
+    ) -> Tensor<D> {
+        if IS_LISTENING.get() {
+            return parameter;
+        }
+        let mut state = lock(&self.state);
+        let entry_of = |id: Option<u64>| self.entry_of_id.get(&id?).copied();
+        let entry = entry_of(autodiff_id(&parameter)).or_else(|| {
+            let entry = entry_of(original)?;
+            let leaf = state.recording.leaves[entry].as_mut()?;
+            leaf.adopt_cast(original?, &parameter).then_some(entry)
+        });
+        let Some(entry) = entry else {
+            state.recording.uses.add_frozen();
             return parameter;
         };
-        let mut state = lock(&self.state);
         let level = Ladder::shared_level(state.recording.uses.count());
         state.recording.uses.add(entry, level);
         let rung = self.rung(level);
@@ -202,28 +225,45 @@ impl<L: Listener + ?Sized> Taps<L> {
         })
     }
 
-    fn catch(&self, entry: usize, level: usize, gradient: Tensor<1>, all: &mut Gradients) {
-        let mut state = lock(&self.state);
-        let (recording, listener) = state.split();
-        let pass = recording.pass.get_or_insert_default();
-        pass.open_anchors += 1;
-        pass.taps.get_or_insert_with(|| (Instant::now(), level)).1 = level;
-        recording.uses.remove(entry, level);
-        recording.caught[entry] = sum(Some(gradient), recording.caught[entry].take());
-        listener.on_gradient(&mut Backward::new(recording, all));
+    fn catch(&self, entry: usize, level: usize, mut gradient: Tensor<1>, all: &mut Gradients) {
+        self.listen(|recording, listener| {
+            let pass = recording.pass.get_or_insert_default();
+            pass.open_anchors += 1;
+            pass.taps.get_or_insert_with(|| (Instant::now(), level)).1 = level;
+            recording.uses.remove(entry, level);
+            if let Some(leaf) = &recording.leaves[entry] {
+                gradient = cast(gradient, leaf.node.dtype());
+            }
+            recording.caught[entry] = sum(Some(gradient), recording.caught[entry].take());
+            listener.on_gradient(&mut Backward::new(recording, all));
+        });
     }
 
     fn close_anchor(&self, all: &mut Gradients) {
-        let mut state = lock(&self.state);
-        let (recording, listener) = state.split();
-        let Some(pass) = &mut recording.pass else {
-            return;
-        };
-        pass.open_anchors -= 1;
-        if pass.open_anchors == 0 {
-            listener.on_backward_end(&mut Backward::new(recording, all));
-            recording.pass = None;
+        self.listen(|recording, listener| {
+            let Some(pass) = &mut recording.pass else {
+                return;
+            };
+            pass.open_anchors -= 1;
+            if pass.open_anchors == 0 {
+                listener.on_backward_end(&mut Backward::new(recording, all));
+                recording.pass = None;
+            }
+        });
+    }
+
+    /// Reaches the listener from inside backward.
+    fn listen<T>(&self, call: impl FnOnce(&mut Recording, &mut L) -> T) -> T {
+        struct Listening;
+        impl Drop for Listening {
+            fn drop(&mut self) {
+                IS_LISTENING.set(false);
+            }
         }
+        IS_LISTENING.set(true);
+        let (_listening, mut state) = (Listening, lock(&self.state));
+        let (recording, listener) = state.split();
+        call(recording, listener)
     }
 
     fn rung(&self, level: usize) -> Tensor<1> {
@@ -297,10 +337,10 @@ impl<'a> Backward<'a> {
         sum(self.recording.caught[entry].take(), bypassed)
     }
 
-    /// Adds to the gradient that `backward()` will return for `entry`.
-    pub(crate) fn give(&mut self, entry: usize, gradient: Tensor<1>) {
-        if let Some(leaf) = &self.recording.leaves[entry] {
-            leaf.node.give(self.gradients, gradient);
-        }
+    /// Adds to the gradient that `backward()` will return for `entry`. Returns the very tensor
+    /// that the user's code will find.
+    pub(crate) fn give(&mut self, entry: usize, gradient: Tensor<1>) -> Option<DispatchTensor> {
+        let leaf = self.recording.leaves[entry].as_ref()?;
+        Some(leaf.node.give(self.gradients, gradient))
     }
 }

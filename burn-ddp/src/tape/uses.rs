@@ -41,6 +41,11 @@ impl Uses {
         self.count += 1;
     }
 
+    /// Counts a use of a frozen parameter, which has no tap but makes the tape deeper.
+    pub(super) fn add_frozen(&mut self) {
+        self.count += 1;
+    }
+
     /// Gives a level to a differentiable collective, and returns its number, from 1.
     pub(super) fn add_collective(&mut self) -> usize {
         self.count += 1;

@@ -37,7 +37,7 @@ struct State {
     spans: Vec<Span>,
     /// When the last step ended, or the first began.
     since: Option<Instant>,
-    bytes_before: u64,
+    bytes_before: Option<u64>,
     slowest_rank: usize,
 }
 
@@ -60,7 +60,7 @@ impl Meter {
     pub(crate) fn begin(&self, bytes_sent: u64) -> Instant {
         let (mut state, now) = (lock(&self.state), Instant::now());
         state.since.get_or_insert(now);
-        state.bytes_before = bytes_sent;
+        state.bytes_before.get_or_insert(bytes_sent);
         now
     }
 
@@ -111,7 +111,9 @@ impl Meter {
             backward: total(|it| *it == Activity::Backward),
             communication: total(|it| matches!(it, Activity::Waiting | Activity::Bucket { .. })),
             exposed: total(|it| *it == Activity::Waiting),
-            bytes_sent: group.bytes_sent().saturating_sub(state.bytes_before),
+            bytes_sent: group
+                .bytes_sent()
+                .saturating_sub(state.bytes_before.unwrap_or(u64::MAX)),
             slowest_rank: state.slowest_rank,
         };
         if let Some(writer) = writer {

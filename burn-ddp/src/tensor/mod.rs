@@ -3,12 +3,15 @@
 #[cfg(feature = "cubecl")]
 pub(crate) mod cube;
 mod packing;
+mod sketch;
 
+use burn::backend::DispatchTensor;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::kind::Basic;
 
 pub(crate) use packing::{CHUNK_BYTES, Packing, group_by_size, pack, unpack};
+pub(crate) use sketch::Sketch;
 
 use crate::{Error, Result};
 
@@ -40,6 +43,38 @@ pub(crate) fn scaled(tensor: Tensor<1>, factor: f64) -> Tensor<1> {
     match factor == 1.0 {
         true => tensor,
         false => tensor * factor,
+    }
+}
+
+/// Converts to `dtype`, and saves the kernel if that is the tensor's own.
+pub(crate) fn cast(tensor: Tensor<1>, dtype: DType) -> Tensor<1> {
+    match tensor.dtype() == dtype {
+        true => tensor,
+        false => tensor.cast(dtype),
+    }
+}
+
+/// Converts to f32 what is narrower.
+pub(crate) fn widen(tensor: Tensor<1>) -> Tensor<1> {
+    let dtype = widened(tensor.dtype());
+    cast(tensor, dtype)
+}
+
+/// Whether two float tensors without autodiff are clones of one. It reads no values.
+pub(crate) fn are_clones(first: &DispatchTensor, second: &DispatchTensor) -> bool {
+    match (&first.kind, &second.kind) {
+        #[cfg(feature = "flex")]
+        (
+            burn::backend::DispatchTensorKind::Flex(burn::backend::BackendTensor::Float(first)),
+            burn::backend::DispatchTensorKind::Flex(burn::backend::BackendTensor::Float(second)),
+        ) => {
+            std::sync::Arc::ptr_eq(&first.data_arc(), &second.data_arc())
+                && first.layout() == second.layout()
+        }
+        #[cfg(feature = "cubecl")]
+        _ => cube::identity(first).is_some_and(|it| Some(it) == cube::identity(second)),
+        #[cfg(not(feature = "cubecl"))]
+        _ => false,
     }
 }
 

@@ -1,6 +1,7 @@
 //! Catches each rank's metrics, and logs whole-set values in their place.
 
 mod files;
+mod merge;
 mod tally;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -19,10 +20,12 @@ use burn::train::metric::{
 use serde::{Deserialize, Serialize};
 
 use super::FirstRank;
-use crate::support::lock;
+use crate::support::{lock, warn};
 use files::{LogFiles, Logs};
-pub(super) use tally::Merged;
+pub use merge::Merge;
+pub(super) use merge::Merges;
 use tally::Tallies;
+pub(super) use tally::{Merged, Shown, Whose};
 
 /// The whole-set values of each merged split, under a key like `valid 3`.
 pub(super) type History = BTreeMap<String, BTreeMap<String, f64>>;
@@ -44,7 +47,9 @@ struct State {
     horizon: usize,
     names: HashMap<MetricId, MetricName>,
     history: History,
-    warned: BTreeSet<String>,
+    merges: Merges,
+    /// The metrics whose warnings have been given, each with a word for the warning.
+    warned: BTreeSet<(&'static str, String)>,
     dashboard_line: String,
     was_read: bool,
     current: Current,
@@ -54,7 +59,8 @@ struct State {
 #[derive(Default)]
 struct Current {
     key: String,
-    batch_sizes: VecDeque<usize>,
+    /// The batches that Burn's metrics are working on.
+    expected: VecDeque<Shown>,
     tallies: Tallies,
     logs: Logs,
     /// Not logged until the split is committed: validation may have to be done again.
@@ -79,11 +85,13 @@ impl Recorder {
     pub(super) fn new(
         directory: &Path,
         loggers: Vec<Box<dyn MetricLogger>>,
+        merges: Merges,
         first_rank: &FirstRank,
     ) -> Self {
         Self(Arc::new(Mutex::new(State {
             first_rank: first_rank.clone(),
             loggers,
+            merges,
             files: LogFiles::new(directory),
             horizon: 0,
             names: HashMap::new(),
@@ -106,9 +114,61 @@ impl Recorder {
         lock(&self.0).was_read
     }
 
-    /// Announces that the next update is for a batch of `items`.
-    pub(super) fn expect_batch(&self, items: usize) {
-        lock(&self.0).current.batch_sizes.push_back(items);
+    /// Announces the `batch` that the next update is for.
+    pub(super) fn expect_batch(&self, batch: Shown) {
+        lock(&self.0).current.expected.push_back(batch);
+    }
+
+    /// A name that the user has given a merge for, and that no metric has.
+    pub(super) fn unknown_name(&self) -> Option<String> {
+        let state = lock(&self.0);
+        let is_known = |name: &String| state.names.values().any(|other| **other == *name);
+        state.merges.names().find(|name| !is_known(name)).cloned()
+    }
+
+    /// Whether either split has a metric that cannot be merged.
+    pub(super) fn has_an_unmergeable(&self) -> bool {
+        let state = lock(&self.0);
+        state.names.values().any(|it| state.merges.of(it).is_none())
+    }
+
+    /// Those of the split that is being recorded.
+    pub(super) fn unmergeable_so_far(&self) -> Vec<String> {
+        let state = lock(&self.0);
+        let names = state.current.tallies.keys();
+        (names.filter(|it| state.merges.of(it).is_none()).cloned()).collect()
+    }
+
+    pub(super) fn warn_of_relaying(&self, names: Vec<String>) {
+        lock(&self.0).warn_once("relayed", names, |names| {
+            format!(
+                "{names:?} cannot be merged from the ranks' values. To keep that exact, the ranks \
+                 send each other their outputs, which takes time. For a metric of your own, \
+                 `with_merge` avoids that"
+            )
+        });
+    }
+
+    pub(super) fn merge(
+        &self,
+        split: Split,
+        epoch: usize,
+        ranks: &[Tallies],
+        items: usize,
+    ) -> Merged {
+        let state = &mut *lock(&self.0);
+        let merged = Merged::empty(split, epoch).with(ranks, items, &state.merges);
+        merged
+            .refuted
+            .iter()
+            .for_each(|it| state.merges.set(it, None));
+        state.warn_once("refuted", merged.refuted.clone(), |names| {
+            format!(
+                "the values of {names:?} do not follow from their batches' as the `Merge` for that \
+                 name has it, which is ignored from now on"
+            )
+        });
+        merged
     }
 
     pub(super) fn discard(&self) {
@@ -150,12 +210,9 @@ impl Recorder {
             .step_by(ranks)
             .flatten()
         {
-            state
-                .current
-                .tallies
-                .entry(name)
-                .or_default()
-                .go_on_from(&earlier);
+            let merge = state.merges.of(&name);
+            let tally = state.current.tallies.entry(name).or_default();
+            tally.go_on_from(&earlier, merge);
         }
     }
 
@@ -205,17 +262,14 @@ impl Recorder {
             .filter(|_| lock(&self.0).current.key == name)
         {
             self.commit(&Merged {
-                split,
-                epoch,
                 values: values.clone(),
-                unmergeable: Vec::new(),
+                ..Merged::empty(split, epoch)
             });
         }
     }
 
-    /// Logs the split, with `merged` as its final values. Returns the unmergeable metrics that have
-    /// not been returned before.
-    pub(super) fn commit(&self, merged: &Merged) -> Vec<String> {
+    /// Logs the split, with `merged` as its final values.
+    pub(super) fn commit(&self, merged: &Merged) {
         let state = &mut *lock(&self.0);
         let Merged {
             split,
@@ -257,12 +311,34 @@ impl Recorder {
         }
         tracing::info!("epoch {epoch}, {split}, all ranks: {values:?}");
         state.history.insert(key(split, *epoch), values.clone());
-        let is_new = |name: &&String| state.warned.insert(format!("{split} {name}"));
-        merged.unmergeable.iter().filter(is_new).cloned().collect()
+        let each = |(name, items)| format!("`{name}` covers {items}");
+        let partial = Vec::from_iter(merged.partial.iter().map(each));
+        let (kind, total) = (<&str>::from(split.clone()), merged.items);
+        state.warn_once(kind, merged.partial.keys().cloned().collect(), |_| {
+            format!(
+                "of the {total} items in the {split} split of epoch {epoch}, {}. Either a rank was \
+                 lost with its batches' values, or the metric cannot be merged and has not seen all \
+                 outputs: say how it merges with `with_merge`, or see `with_portable_outputs`",
+                partial.join(", ")
+            )
+        });
     }
 }
 
 impl State {
+    /// Warns unless all of `names` have had this `kind` of warning.
+    fn warn_once(
+        &mut self,
+        kind: &'static str,
+        mut names: Vec<String>,
+        text: impl FnOnce(&[String]) -> String,
+    ) {
+        names.retain(|name| self.warned.insert((kind, name.clone())));
+        if !names.is_empty() && self.first_rank.is_us() {
+            warn(&text(&names));
+        }
+    }
+
     fn write(&mut self, update: &MetricsUpdate, epoch: usize, split: &Split) {
         for logger in self.loggers.iter_mut().filter(|_| self.first_rank.is_us()) {
             logger.log(update.clone(), epoch, split);
@@ -298,23 +374,24 @@ impl MetricLogger for Recorder {
             .retain(|entry| state.names.contains_key(&entry.metric_id));
         state.current.key = key(split, epoch);
         // The one update that no batch announced is the end of the split.
-        let batch_size = state.current.batch_sizes.pop_front();
-        for NumericMetricUpdate { entry, .. } in &update.entries_numeric {
+        let batch = state.current.expected.pop_front();
+        let numeric = update.entries_numeric.iter().map(|it| (&it.entry, true));
+        for (entry, is_numeric) in update.entries.iter().map(|it| (it, false)).chain(numeric) {
             let Some(name) = state.names.get(&entry.metric_id) else {
                 continue;
             };
             let tally = state.current.tallies.entry(name.to_string()).or_default();
-            match (
-                NumericEntry::deserialize(&entry.serialized_entry.serialized),
-                batch_size,
-            ) {
-                (Ok(value), Some(items)) => tally.add(&value, items),
-                (Ok(value), None) => tally.reported = Some(value.current()),
-                (Err(_), _) => {}
+            let value = NumericEntry::deserialize(&entry.serialized_entry.serialized);
+            let value = value.ok().filter(|_| is_numeric);
+            match batch {
+                Some(batch) => tally.add((name, state.merges.of(name)), value, batch),
+                None => tally.reported = value.map(|it| it.current()),
             }
         }
-        if batch_size.is_none() {
-            update.entries_numeric.clear();
+        match batch {
+            Some(batch) if batch.whose == Whose::Earlier => return,
+            Some(_) => {}
+            None => update.entries_numeric.clear(),
         }
         match split {
             Split::Train => state.write(&update, epoch, split),

@@ -1,9 +1,12 @@
 //! Communication hooks: what is sent for each bucket.
 
+use std::collections::HashMap;
+
 use burn::prelude::*;
 use burn::tensor::DType;
 
 use super::power_sgd::PowerSgd;
+use crate::tensor::{cast, scaled};
 use crate::{Compression, GradBucket, HookState};
 
 /// Decides what is sent for each bucket of gradients.
@@ -38,16 +41,44 @@ pub enum Reduction {
     Done(Tensor<1>),
 }
 
-/// Sends gradients as a narrower type. They are scaled beforehand, so the sum cannot overflow
-/// where the average does not.
-struct Narrow(DType);
+/// Sends gradients as bf16, which has the range of f32.
+struct Bf16;
 
-impl CommHook for Narrow {
+impl CommHook for Bf16 {
     fn reduce(&mut self, bucket: GradBucket, _: &mut HookState) -> Reduction {
-        let tensor = bucket.into_tensor();
-        match tensor.dtype().size() > self.0.size() {
-            true => Reduction::Sum(tensor.cast(self.0)),
-            false => Reduction::Sum(tensor),
+        Reduction::Sum(cast(bucket.into_tensor(), DType::BF16))
+    }
+}
+
+/// Sends gradients as f16. They are divided only after the sum, so that small ones do not vanish.
+/// A bucket whose sum overflows is sent again as it was.
+#[derive(Default)]
+struct Fp16 {
+    /// By index, each bucket that is under way, and what its sum has yet to be multiplied by.
+    sent: HashMap<usize, (Tensor<1>, f64)>,
+}
+
+impl CommHook for Fp16 {
+    fn reduce(&mut self, bucket: GradBucket, _: &mut HookState) -> Reduction {
+        self.sent.remove(&bucket.index);
+        if bucket.dtype == DType::BF16 || bucket.largest_factor == 0.0 {
+            return Reduction::Sum(bucket.tensor);
+        }
+        let undivided = scaled(bucket.tensor.clone(), bucket.largest_factor.recip());
+        (self.sent).insert(bucket.index, (bucket.tensor, bucket.largest_factor));
+        Reduction::Sum(undivided.cast(DType::F16))
+    }
+
+    fn resume(&mut self, index: usize, result: Tensor<1>, _: &mut HookState) -> Reduction {
+        let Some((own, factor)) = self.sent.remove(&index) else {
+            return Reduction::Done(result);
+        };
+        let result = scaled(result.cast(own.dtype()), factor);
+        // All ranks hold the same sum, so they decide alike. A device that fails, fails the step.
+        let total = result.clone().sum().try_into_scalar::<f64>();
+        match total.is_ok_and(|total| !total.is_finite()) {
+            true => Reduction::Sum(own),
+            false => Reduction::Done(result),
         }
     }
 }
@@ -55,8 +86,8 @@ impl CommHook for Narrow {
 pub(crate) fn built_in_hook(compression: Compression) -> Option<Box<dyn CommHook>> {
     Some(match compression {
         Compression::None => return None,
-        Compression::Fp16 => Box::new(Narrow(DType::F16)),
-        Compression::Bf16 => Box::new(Narrow(DType::BF16)),
+        Compression::Fp16 => Box::new(Fp16::default()),
+        Compression::Bf16 => Box::new(Bf16),
         Compression::PowerSgd { rank, warmup_steps } => Box::new(PowerSgd::new(rank, warmup_steps)),
     })
 }

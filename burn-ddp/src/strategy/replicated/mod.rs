@@ -6,6 +6,7 @@ mod power_sgd;
 use std::sync::Mutex;
 
 use burn::prelude::*;
+use burn::tensor::DType;
 
 pub(crate) use hooks::built_in_hook;
 pub use hooks::{CommHook, Reduction};
@@ -13,7 +14,7 @@ pub use hooks::{CommHook, Reduction};
 use crate::params::{AnyModel, Entry, Inventory, broadcast, differences, hash_values};
 use crate::step::{Bucketing, Gradients, Route, Step, Stepper, Strategy};
 use crate::support::lock;
-use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack};
+use crate::tensor::{CHUNK_BYTES, Packing, pack, scaled, unpack, widen};
 use crate::{Collective, Error, GradBucket, HookState, LinkKind, ReduceOp, Result};
 
 const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
@@ -21,6 +22,8 @@ const SUM: Collective = Collective::AllReduce(ReduceOp::Sum);
 pub(crate) struct Replicated {
     pub(crate) bucket_bytes: Option<usize>,
     pub(crate) hook: Option<Mutex<Box<dyn CommHook>>>,
+    /// Whether `hook` is the user's, which is promised buckets of the parameters' own type.
+    pub(crate) is_users_hook: bool,
 }
 
 impl Strategy for Replicated {
@@ -82,7 +85,10 @@ impl Strategy for Replicated {
         if self.hook.is_none() && weights.is_exact_mean(bucket.dtype) {
             return Route::Send(Collective::AllReduce(ReduceOp::Mean), bucket.tensor);
         }
-        // Scaled before the sum, which could otherwise overflow a half-precision type.
+        // In f16, small values would vanish if scaled before the sum, and large ones overflow if after.
+        if bucket.dtype == DType::F16 && !self.is_users_hook {
+            bucket.tensor = widen(bucket.tensor);
+        }
         let factor = weights.factor(weights.totals[step.group.rank()]);
         bucket.tensor = scaled(bucket.tensor, factor);
         match &self.hook {
@@ -107,7 +113,11 @@ impl Strategy for Replicated {
         let present: Vec<usize> = (0..entries.len()).filter(|&it| anywhere[it] == 1).collect();
 
         for chunk in step.inventory.groups(&present, CHUNK_BYTES) {
-            let own = |&it: &usize| terms[it].take().unwrap_or_else(|| entries[it].zeros());
+            let own = |&it: &usize| {
+                terms[it]
+                    .take()
+                    .unwrap_or_else(|| widen(entries[it].zeros()))
+            };
             let flat = pack(chunk.iter().map(own));
             let flat = step.group.transport().start(&label, flat, SUM).wait()?;
             let sums = unpack(flat, chunk.iter().map(|&it| entries[it].len()));

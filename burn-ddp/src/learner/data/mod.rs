@@ -1,0 +1,354 @@
+//! The user's loaders, and how the ranks of a generation share them.
+
+mod batches;
+mod fingerprint;
+mod notices;
+mod sharding;
+mod source;
+mod survey;
+
+use std::sync::Once;
+
+use burn::prelude::*;
+use burn::train::{InferenceStep, LearnerModel, TrainLoader, TrainStep, ValidLoader};
+use serde::{Deserialize, Serialize};
+
+pub(super) use batches::{Batches, Pass, Share};
+pub use sharding::Sharding;
+pub(super) use sharding::{Dealing, Wish};
+pub(super) use source::{Loader, Source};
+
+use crate::comm::gather;
+use crate::data::DataOrder;
+use crate::elastic::Terms;
+use crate::nn::has_plain_batch_norm;
+use crate::step::Twins;
+use crate::support::{announce, warn};
+use crate::{Error, Position, ProcessGroup, Result, Sampler};
+use notices::Layout;
+use survey::{Kind, Survey};
+
+type Input<M> = <M as TrainStep>::Input;
+
+pub(super) struct Loaders<M: LearnerModel> {
+    pub(super) train: Source<Input<M>>,
+    pub(super) valid: Source<<M as InferenceStep>::Input>,
+    /// That of the epoch under way, which a resumed run or a new generation must keep to.
+    pub(super) dealing: Option<Dealing>,
+    group: ProcessGroup,
+    wish: Wish,
+    differ: LengthsDiffer,
+    /// The last that the ranks agreed on.
+    agreed: Option<DataSplit>,
+    /// The generation whose start has been announced.
+    announced: Option<u64>,
+    notice_of_draws: Once,
+}
+
+/// How the ranks of one generation share the data.
+#[derive(Clone, Copy)]
+pub(super) struct DataSplit {
+    dealing: Dealing,
+    /// Over all ranks, as the loaders tell it.
+    pub(super) train_items: usize,
+    /// Whether each rank's validation loader holds its own data.
+    pub(super) valid_is_sharded: bool,
+}
+
+/// Which loaders have been seen to differ in length. It is kept, because the ranks that are left
+/// after a failure may have shards of one length.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct LengthsDiffer {
+    train: bool,
+    valid: bool,
+}
+
+/// What a rank tells the others about its loaders.
+#[derive(Serialize, Deserialize)]
+struct LoaderReport {
+    sampler: Option<Sampler>,
+    train_items: usize,
+    valid_items: usize,
+    passes: usize,
+    differ: LengthsDiffer,
+}
+
+impl<M: LearnerModel> Loaders<M> {
+    pub(super) fn new(
+        group: &ProcessGroup,
+        (train, valid): (&TrainLoader<M>, &ValidLoader<M>),
+        wish: Wish,
+        device: Device,
+    ) -> Self {
+        Self {
+            train: Source::new(group, train, device.clone()),
+            valid: Source::new(group, valid, device.inner()),
+            dealing: None,
+            group: group.clone(),
+            wish,
+            differ: LengthsDiffer::default(),
+            agreed: None,
+            announced: None,
+            notice_of_draws: Once::new(),
+        }
+    }
+
+    pub(super) fn is_sampled(&self) -> bool {
+        self.train.sampler().is_some()
+    }
+
+    /// Every rank makes this call, when the run is at `position`.
+    pub(super) fn split(&mut self, position: Position, model: &M) -> Result<DataSplit> {
+        let own = LoaderReport {
+            sampler: self.train.sampler(),
+            train_items: self.train.len(),
+            valid_items: self.valid.len(),
+            passes: self.train.passes().max(position.epoch),
+            differ: self.differ,
+        };
+        let all = gather(self.group.host(), "data sets", &own)?;
+        for other in &all {
+            self.differ.train |= other.differ.train || other.train_items != own.train_items;
+            self.differ.valid |= other.differ.valid || other.valid_items != own.valid_items;
+        }
+        let has_no_sampler = all.iter().all(|rank| rank.sampler.is_none());
+        let is_sharded = match self.wish.sharding {
+            Sharding::Auto => self.differ.train && has_no_sampler,
+            chosen => chosen == Sharding::AlreadySharded,
+        };
+        let data = if is_sharded {
+            DataSplit {
+                dealing: Sharding::AlreadySharded.into(),
+                train_items: all.iter().map(|rank| rank.train_items).sum(),
+                valid_is_sharded: true,
+            }
+        } else {
+            ensure_same_training_data(&all)?;
+            DataSplit {
+                dealing: sharding::choose(&self.group, &mut self.train, self.wish, model)?,
+                train_items: own.train_items,
+                valid_is_sharded: self.differ.valid,
+            }
+        };
+        self.take_up_epoch(data.dealing, position, model);
+        if data.dealing.sharding == Sharding::Interleaved && has_no_sampler {
+            (self.train).catch_up(all.iter().map(|rank| rank.passes).max().unwrap_or(0));
+        }
+        Ok(*self.agreed.insert(data))
+    }
+
+    /// An epoch that is under way keeps the order that it began with.
+    fn take_up_epoch(&mut self, chosen: Dealing, position: Position, model: &M) {
+        let is_own = |it: &Dealing| it.sharding == Sharding::AlreadySharded;
+        let kept = self.dealing.filter(|it| is_own(it) == is_own(&chosen));
+        let dealing = kept.unwrap_or_else(|| match self.wish.sharding {
+            // A checkpoint that does not name its order has the one that was then the default.
+            Sharding::Auto | Sharding::Blocks if !is_own(&chosen) => {
+                match has_plain_batch_norm(model) {
+                    true => Sharding::Interleaved.into(),
+                    false => Sharding::Slices.into(),
+                }
+            }
+            _ => chosen,
+        });
+        self.dealing = Some(dealing);
+        let is_exact = dealing.sharding == Sharding::Blocks
+            || self.train.sampler().is_some() && !is_own(&dealing);
+        if position.item > 0 && !is_exact {
+            self.warn(&notices::inexact_resume(
+                position.epoch + 1,
+                dealing.sharding,
+            ));
+        }
+    }
+
+    /// What is left to this rank of the epoch at `position`.
+    pub(super) fn share(
+        &mut self,
+        data: DataSplit,
+        position: Position,
+        own_items: Option<usize>,
+    ) -> Result<Share<Input<M>>> {
+        self.dealing.take_if(|_| position.item == 0);
+        let dealing = *self.dealing.get_or_insert(data.dealing);
+        self.train.share(dealing, position, own_items)
+    }
+
+    /// What this rank validates on, if anything.
+    pub(super) fn validation_share(
+        &mut self,
+        data: DataSplit,
+        may_split: bool,
+    ) -> Result<Option<Pass<<M as InferenceStep>::Input>>> {
+        if may_split && !data.valid_is_sharded {
+            return self.valid.part().map(Some);
+        }
+        Ok((data.valid_is_sharded || self.group.rank() == 0).then(|| self.valid.everything()))
+    }
+
+    /// Says how the data is split, once in a generation. Every rank makes this call, with the
+    /// items in its first batch and the number of micro-batches in a step.
+    pub(super) fn announce(
+        &mut self,
+        batches: &Batches<Input<M>>,
+        (items, accumulation): (usize, usize),
+        model: impl FnOnce() -> M,
+    ) -> Result<()> {
+        if batches.draws_numbers() {
+            (self.notice_of_draws).call_once(|| self.warn(notices::DRAWS_NUMBERS));
+        }
+        let generation = self.group.host().generation();
+        let (Some(dealing), false) = (self.dealing, self.announced == Some(generation)) else {
+            return Ok(());
+        };
+        let is_first = self.announced.replace(generation).is_none();
+        let (rank, ranks) = (self.group.rank(), self.group.world_size());
+        let is_own = dealing.sharding == Sharding::AlreadySharded;
+        let (sampler, survey) = (self.train.sampler(), self.train.known_survey());
+        let layout = Layout {
+            sharding: (is_own || sampler.is_none()).then_some(dealing.sharding),
+            len: Some(self.train.len()).filter(|len| *len > 0 && survey != Some(Survey::Stream)),
+            batch_size: match (sampler, survey) {
+                (Some(sampler), _) => sampler.batch_size(),
+                (_, Some(Survey::Batches(size))) => size,
+                _ => items,
+            },
+        };
+        let own = match is_own && items == 0 && self.train.len() == 0 {
+            true => (Some(0), 0),
+            false => (layout.items_of(rank, ranks), layout.batch_size),
+        };
+        let (items, sizes): (Vec<_>, Vec<_>) = gather(self.group.host(), "shares", &own)?
+            .into_iter()
+            .unzip();
+        if rank == 0 {
+            announce(&format!(
+                "{ranks} rank(s) on {:?} through `{}`, global batch {}, {}. {}",
+                self.group.device(),
+                self.group.transport().name(),
+                accumulation * sizes.iter().sum::<usize>(),
+                notices::list_items(&items),
+                layout.describe(ranks),
+            ));
+        }
+        if is_first
+            && self.wish.sharding == Sharding::Auto
+            && layout.sharding == Some(Sharding::Blocks)
+        {
+            if self.train.kind() == Kind::Other {
+                self.warn(notices::READS_ALL_FIRST);
+            }
+            if has_plain_batch_norm(&model()) {
+                self.warn(notices::BATCH_NORM_ON_BLOCKS);
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds out why `twins` got the same first batch. Every rank makes this call, before it
+    /// takes more of its `batches`.
+    pub(super) fn explain(
+        &self,
+        (first, second): Twins,
+        batches: &Batches<Input<M>>,
+        model: &M,
+    ) -> Result<()> {
+        let fact = format!("ranks {first} and {second} got identical first batches");
+        if batches.can_rewind() {
+            let load_again = || {
+                let load = || batches.first_again()?.ok().map(|(input, _)| input);
+                fingerprint::by_gradients(&self.group, model, load)
+            };
+            let (once, twice) = (load_again()?, load_again()?);
+            let is_steady = once.matches(&twice) || !once.matches(&once);
+            if gather(self.group.host(), "steady data", &is_steady)?.contains(&false) {
+                return Err(Error::Mismatch(format!(
+                    "{fact} from different indices, and the same indices then gave other batches. \
+                     So the data set ignores its index, as `SamplerDataset` does, and all ranks \
+                     would train on the same items: give each rank's a seed of its own"
+                )));
+            }
+        }
+        let cause = match self.dealing.map(|it| it.sharding) {
+            Some(Sharding::AlreadySharded) => {
+                "their loaders hold the same data, and `Sharding::AlreadySharded` does not share it out"
+            }
+            _ => "the data set has the same items at different indices, or ignores its index",
+        };
+        self.warn(&format!(
+            "{fact}, to judge by their gradients. If that lasts, one of them adds nothing: {cause}"
+        ));
+        Ok(())
+    }
+
+    /// What decides which items of the training set lie before a position.
+    pub(super) fn order(&self, data: DataSplit) -> DataOrder {
+        DataOrder {
+            len: data.train_items,
+            seed: self.train.sampler().and_then(|it| it.order().seed),
+        }
+    }
+
+    /// What a joiner's loaders must equal. Data that is already sharded may be of any length.
+    pub(super) fn terms(&self, is_joining: bool) -> Terms {
+        let is_whole = |is_sharded: fn(DataSplit) -> bool| {
+            is_joining || self.agreed.is_some_and(|data| !is_sharded(data))
+        };
+        let mut terms = Terms::new();
+        if is_whole(|data| data.dealing.sharding == Sharding::AlreadySharded) {
+            terms.insert(
+                "training set".into(),
+                describe(self.train.sampler(), self.train.len()),
+            );
+        }
+        if is_whole(|data| data.valid_is_sharded) {
+            terms.insert("validation set".into(), describe(None, self.valid.len()));
+        }
+        terms
+    }
+
+    fn warn(&self, message: &str) {
+        if self.group.rank() == 0 {
+            warn(message);
+        }
+    }
+}
+
+/// Fails if ranks that each went through the whole of one loader found it to differ in length.
+/// Every rank makes this call, at the end of its `batches`.
+pub(super) fn ensure_one_stream<O: Send + 'static>(
+    group: &ProcessGroup,
+    batches: Option<&Batches<O>>,
+) -> Result<()> {
+    let own = batches.and_then(Batches::common_items);
+    let all = gather(group.host(), "items read", &own)?;
+    match all.iter().position(|other| *other != all[0]) {
+        None => Ok(()),
+        Some(rank) => Err(Error::Mismatch(format!(
+            "the ranks took turns on what should be one stream, but rank 0's had {} items and rank \
+             {rank}'s {}: if each has data of its own, say `Sharding::AlreadySharded`",
+            all[0].unwrap_or(0),
+            all[rank].unwrap_or(0)
+        ))),
+    }
+}
+
+fn describe(sampler: Option<Sampler>, items: usize) -> String {
+    sampler.map_or_else(
+        || format!("{items} items"),
+        |sampler| format!("{sampler:?}"),
+    )
+}
+
+fn ensure_same_training_data(all: &[LoaderReport]) -> Result<()> {
+    let describe = |rank: &LoaderReport| describe(rank.sampler, rank.train_items);
+    match (all.iter()).position(|rank| describe(rank) != describe(&all[0])) {
+        None => Ok(()),
+        Some(rank) => Err(Error::Mismatch(format!(
+            "the ranks' training loaders differ: rank 0 has {}, and rank {rank} has {}; give all \
+             the whole data set, or use `Sharding::AlreadySharded`",
+            describe(&all[0]),
+            describe(&all[rank])
+        ))),
+    }
+}
