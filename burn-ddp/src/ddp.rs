@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpointer, Resume, Start, name_of_step};
 use crate::comm::size_thread_pool;
 use crate::elastic::{self, Survivor};
 use crate::params::{AnyModel, Model};
-use crate::step::{MicroBatchKind, Stepper, Strategy, TWIN_STEPS, Twins, View};
+use crate::step::{MicroBatchKind, Stepper, Strategy, View};
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
 use crate::{
@@ -33,8 +33,6 @@ pub struct Ddp {
     failed_call: Option<&'static str>,
     /// Whether a signal stopped the last step. The launcher then counts the job as unfinished.
     was_stopped: bool,
-    /// The twins of each step that had any.
-    twins: Vec<Twins>,
 }
 
 impl Ddp {
@@ -59,7 +57,6 @@ impl Ddp {
             checkpointer: None,
             failed_call: None,
             was_stopped: false,
-            twins: Vec::new(),
         };
         Ok((ddp, model))
     }
@@ -127,15 +124,12 @@ impl Ddp {
         let body = |model: &M, item| CurrentBatch::during(weight, || body(model, item));
         let (gradients, findings) =
             (self.stepper).micro_batch((kind, View::Loop), model, batch, body)?;
-        if let Some(twins @ (first, second)) = findings.twins {
-            self.twins.push(twins);
-            if self.twins == [twins; TWIN_STEPS as usize] && self.stepper.group.rank() == 0 {
-                warn(&format!(
-                    "ranks {first} and {second} got the same gradients in each of the first \
-                     {TWIN_STEPS} steps, so they train on identical batches and one adds nothing: \
-                     deal the items out with a `Sampler`, or seed each rank's data by its rank"
-                ));
-            }
+        if let Some((first, second)) = findings.twins.filter(|_| self.stepper.group.rank() == 0) {
+            warn(&format!(
+                "ranks {first} and {second} got identical first batches, to judge by their \
+                 gradients. If that lasts, one of them adds nothing: deal the items out with a \
+                 `Sampler`, or seed each rank's data by its rank"
+            ));
         }
         Ok(gradients)
     }

@@ -39,6 +39,18 @@ pub(crate) fn gather_plain<H: Pod, T: Pod>(
     Ok(all.chunks(message.len()).map(read).unzip())
 }
 
+/// For each of the `own` flags, whether any rank has it set.
+#[cfg(feature = "train")]
+pub(crate) fn on_any_rank<const N: usize>(
+    peers: &HostGroup,
+    label: &str,
+    own: [bool; N],
+) -> Result<[bool; N]> {
+    let mut flags = own.map(u8::from);
+    (peers.labelled(label)).all_reduce(&mut flags, crate::ReduceOp::Max)?;
+    Ok(flags.map(|flag| flag == 1))
+}
+
 pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
     rmp_serde::to_vec_named(value)
         .map_err(|error| Error::State(format!("cannot encode training state: {error}")))

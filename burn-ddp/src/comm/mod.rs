@@ -12,6 +12,8 @@ mod transport;
 pub(crate) use collectives::{take_rows, with_rows};
 pub(crate) use cores::size_thread_pool;
 pub use group::ProcessGroup;
+#[cfg(feature = "train")]
+pub(crate) use messages::on_any_rank;
 pub(crate) use messages::{decode, encode, gather, gather_plain};
 pub(crate) use per_group::PerGroup;
 pub use placement::{DeviceChoice, Placement};

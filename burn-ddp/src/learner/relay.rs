@@ -2,7 +2,7 @@
 
 use super::metrics::{Recorder, Shown, Whose};
 use super::outputs::{Courier, Parcel};
-use crate::comm::gather;
+use crate::comm::{gather, on_any_rank};
 use crate::{ProcessGroup, Result};
 
 /// The most bytes of an epoch's outputs that a checkpoint holds.
@@ -56,12 +56,8 @@ impl<O: 'static> Relay<O> {
     pub(super) fn begin(&mut self, recorder: &Recorder, is_shared: bool) -> Result<()> {
         let is_wanted = is_shared && self.group.world_size() > 1 || self.journal.is_some();
         let own = is_wanted && self.courier.is_some() && recorder.has_an_unmergeable();
-        let all = gather(self.group.host(), "metrics that cannot merge", &own)?;
-        self.state = if all.contains(&true) {
-            State::OnTrial
-        } else {
-            State::Off
-        };
+        let [any] = on_any_rank(self.group.host(), "metrics that cannot merge", [own])?;
+        self.state = if any { State::OnTrial } else { State::Off };
         Ok(())
     }
 

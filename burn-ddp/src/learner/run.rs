@@ -93,6 +93,7 @@ pub(super) fn train<M: LearnerModel>(
     };
     // With our sampler, it would change the numbers that a seed has always given.
     run.trainer.stepper.shares_first_stream = !run.loaders.is_sampled();
+    run.trainer.tries_first = !run.loaders.is_sampled();
     let mut result = run.check_metrics();
     while result.is_ok()
         && let Err(error) = run.train_to_the_end()
@@ -296,7 +297,7 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     fn end_training_split(&mut self, batches: &Batches<<M as TrainStep>::Input>) -> Result<()> {
-        ensure_one_stream(&self.group, Some(batches))?;
+        ensure_one_stream(&self.group, Some(batches), false)?;
         if self.position.item == 0 {
             return Err(Error::Mismatch(format!(
                 "epoch {} has no step, because no rank's training loader gave a batch: check the \

@@ -2,8 +2,8 @@
 //!
 //! Plain Burn adds up what a `TrainStep` returns for each micro-batch. If that edits its gradients,
 //! it has to see each micro-batch's average, which costs an exchange for each. If it leaves them
-//! alone, one exchange for the step gives the same. A run's first micro-batch shows which it does,
-//! and the later ones are watched.
+//! alone, one exchange for the step gives the same. So that is assumed, and watched: at the first
+//! edit, the step is undone and taken again.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::GradientsAccumulator;
@@ -25,6 +25,9 @@ pub(super) struct Trainer<'a, M: LearnerModel> {
     pub(super) stepper: Stepper,
     /// Whether each micro-batch has an exchange of its own. It is equal on all ranks.
     pub(super) syncs_each: bool,
+    /// Whether a run's first micro-batch has one too, to see what the `TrainStep` does. That saves
+    /// taking the first step again, which only our own loader can do with the very same batches.
+    pub(super) tries_first: bool,
     accumulates: bool,
 }
 
@@ -52,6 +55,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             stepper: group.report(ddp::start(group, model, config, hook))?,
             learner,
             syncs_each: settings.syncs_each_micro_batch,
+            tries_first: true,
             accumulates: accumulation > 1,
         };
         group.report(trainer.write_back(model))?;
@@ -107,7 +111,10 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             let batch = batch.unwrap_or_else(replay);
             let (weight, is_last) = (batch.weight(), index + 1 == totals.len());
             let is_first_of_run = index == 0 && self.stepper.progress.steps == 0;
-            let is_apart = self.syncs_each || is_first_of_run || is_last || group.world_size() == 1;
+            let is_apart = self.syncs_each
+                || is_first_of_run && self.tries_first
+                || is_last
+                || group.world_size() == 1;
             if !is_apart {
                 waiting_since.get_or_insert(index);
             }

@@ -6,7 +6,7 @@ use super::BatchWeight;
 use super::data::{Pass, ensure_one_stream};
 use super::events::Events;
 use super::relay::Own;
-use crate::comm::gather_plain;
+use crate::comm::on_any_rank;
 use crate::{Position, ProcessGroup, Result};
 
 type Input<M> = <M as InferenceStep>::Input;
@@ -31,7 +31,7 @@ impl<M: LearnerModel> Validation<'_, M> {
         must_stop: impl Fn() -> bool,
     ) -> Result<usize> {
         let mut batches = share.as_ref().map(Pass::batches);
-        let (mut own_items, peers) = (0, self.group.host().labelled("validation"));
+        let (mut own_items, peers) = (0, self.group.host());
         loop {
             let next = batches.as_mut().filter(|_| !must_stop());
             let next = next.and_then(|it| it.next(|| ())).transpose();
@@ -41,9 +41,8 @@ impl<M: LearnerModel> Validation<'_, M> {
             });
             let mut goes_on = next.is_some();
             if events.valid.is_on() {
-                let own = [u8::from(goes_on), u8::from(must_stop())];
-                let all = gather_plain::<_, u8>(&peers, own, &[])?.0;
-                goes_on = all.iter().any(|it| it[0] == 1) && all.iter().all(|it| it[1] == 0);
+                let [has_batch, stops] = on_any_rank(peers, "validation", [goes_on, must_stop()])?;
+                goes_on = has_batch && !stops;
             }
             // After a failure of the group, this pass would be thrown away.
             peers.check()?;
@@ -60,12 +59,7 @@ impl<M: LearnerModel> Validation<'_, M> {
             let (epoch, item) = (self.epoch, own_items * self.extent.1);
             events.valid_batch(own, Position { epoch, item }, self.extent.0)?;
         }
-        if !gather_plain::<_, u8>(&peers, u8::from(must_stop()), &[])?
-            .0
-            .contains(&1)
-        {
-            ensure_one_stream(self.group, batches.as_ref())?;
-        }
+        ensure_one_stream(self.group, batches.as_ref(), must_stop())?;
         Ok(own_items)
     }
 }

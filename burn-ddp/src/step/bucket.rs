@@ -17,8 +17,6 @@ pub struct GradBucket {
     pub(crate) dtype: DType,
     pub(crate) params: Arc<[BucketParam]>,
     pub(crate) tensor: Tensor<1>,
-    /// By parameter, whether this rank has a gradient for it.
-    pub(crate) used: Vec<bool>,
     /// The largest that any rank's gradients are multiplied by.
     pub(crate) largest_factor: f64,
 }

@@ -47,6 +47,7 @@ pub(super) struct Exchange {
     backward: usize,
     /// What earlier micro-batches add.
     earlier: WeightedSums,
+    state_before: HookState,
     /// By entry, whether this rank adds a gradient.
     used: Vec<bool>,
     first_uses: Vec<u32>,
@@ -88,6 +89,7 @@ impl Exchange {
             earlier: earlier.map(std::mem::take).unwrap_or_default(),
             plan: reducer.planner.plan(&reducer.step, first_uses)?,
             backward,
+            state_before: reducer.hook_state.clone(),
             used: vec![false; first_uses.len()],
             first_uses: first_uses.to_vec(),
             launched: Vec::new(),
@@ -127,11 +129,10 @@ impl Exchange {
             let tensor = plan.bucketing.packing.pack(gradients);
             if index == 0 && self.backward == 0 && twins::are_sought(step) {
                 // Before anything is sent, so that a GPU does not wait for other ranks here.
-                reducer.sketch.add(tensor.clone())?;
+                reducer.sketch = Sketch::of([tensor.clone()])?;
             }
             let bucket = GradBucket {
                 tensor,
-                used: bucket.entries.iter().map(|&it| self.used[it]).collect(),
                 largest_factor: step.weights.largest_factor(),
                 index,
                 count: plan.buckets.len(),
@@ -241,6 +242,10 @@ impl Exchange {
         // What no rank used gets no gradient, so that weight decay leaves it alone.
         for ((gradient, used), entry) in gradients.iter_mut().zip(usage.used).zip(entries) {
             *gradient = used.then(|| gradient.take().unwrap_or_else(|| entry.zeros()));
+            if entry.trainable && !used {
+                let (before, state) = (&self.state_before, &mut reducer.hook_state);
+                (step.strategy).drop_unused(self.backward, &entry.path, before, state);
+            }
         }
         Ok((gradients, usage.bypassed))
     }

@@ -45,7 +45,7 @@ pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
 pub(crate) use stepper::{Findings, MicroBatchKind, Stepper};
 pub use strategy::HookState;
 pub(crate) use strategy::{Route, Strategy};
-pub(crate) use twins::{TWIN_STEPS, Twins};
+pub(crate) use twins::Twins;
 use weights::BatchWeights;
 
 use crate::ProcessGroup;

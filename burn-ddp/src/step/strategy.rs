@@ -38,6 +38,10 @@ pub(crate) trait Strategy: Send + Sync {
     /// Called after backward with the `result` of what was last sent for bucket number `index`.
     fn resume(&self, index: usize, result: Tensor<1>, state: &mut HookState) -> Route;
 
+    /// Called after backward number `backward` for each parameter that no rank used, and whose part
+    /// of the result is therefore dropped. `before` is the state as that backward found it.
+    fn drop_unused(&self, backward: usize, path: &str, before: &HookState, state: &mut HookState);
+
     /// The slow path, for gradients that missed their buckets: sums the ranks' `terms`, which are
     /// f32 at least.
     fn sum_again(&self, step: &Step, terms: Gradients) -> Result<Gradients>;

@@ -94,6 +94,11 @@ pub(crate) fn widened(dtype: DType) -> DType {
 /// Copies a tensor to the host.
 pub(crate) fn read<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<TensorData> {
     tracing::trace!(target: COPIES, elements = tensor.shape().num_elements(), "copy to the host");
+    fetch(tensor)
+}
+
+/// Like [`read`], for what is only looked at and does not travel.
+fn fetch<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<TensorData> {
     let failed =
         |why: String| Error::Device(format!("cannot copy a tensor from its device: {why}"));
     let data = tensor.try_into_data();

@@ -41,10 +41,10 @@ fn of<M: LearnerModel, I>(
     load: impl FnOnce() -> Option<I>,
     run: impl FnOnce(I) -> GradientsParams,
 ) -> Result<Sketch> {
-    let (before, mut sketch) = (Inventory::of(model)?, Sketch::default());
+    let before = Inventory::of(model)?;
     group.device().seed(0);
     let Some(input) = load() else {
-        return Ok(sketch);
+        return Ok(Sketch::default());
     };
     let mut gradients = CurrentBatch::during(0.0, || run(input));
     let after = Inventory::of(model)?;
@@ -52,12 +52,13 @@ fn of<M: LearnerModel, I>(
     Model::new(&mut model.clone()).restore_buffers(&before, |_| true);
 
     let changes = Versions::of(&after)?.since(&Versions::of(&before)?);
+    let mut traces = Vec::new();
     for (index, (old, new)) in before.entries.iter().zip(&after.entries).enumerate() {
         if let Some(gradient) = new.tensor.remove_gradient(&mut gradients, new.id) {
-            sketch.add(gradient)?;
+            traces.push(gradient);
         } else if changes.contains(index) && new.dtype.is_float() && old.shape == new.shape {
-            sketch.add(new.tensor.flat() - old.tensor.flat())?;
+            traces.push(new.tensor.flat() - old.tensor.flat());
         }
     }
-    Ok(sketch)
+    Sketch::of(traces)
 }

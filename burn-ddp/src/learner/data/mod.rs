@@ -315,21 +315,23 @@ impl<M: LearnerModel> Loaders<M> {
 }
 
 /// Fails if ranks that each went through the whole of one loader found it to differ in length.
-/// Every rank makes this call, at the end of its `batches`.
+/// Every rank makes this call, at the end of its `batches`, unless it `has_stopped` early.
 pub(super) fn ensure_one_stream<O: Send + 'static>(
     group: &ProcessGroup,
     batches: Option<&Batches<O>>,
+    has_stopped: bool,
 ) -> Result<()> {
-    let own = batches.and_then(Batches::common_items);
-    let all = gather(group.host(), "items read", &own)?;
-    match all.iter().position(|other| *other != all[0]) {
-        None => Ok(()),
-        Some(rank) => Err(Error::Mismatch(format!(
+    let Some(own) = batches.and_then(Batches::common_items) else {
+        return Ok(());
+    };
+    let all = gather(group.host(), "items read", &(own, has_stopped))?;
+    match all.iter().position(|other| other.0 != all[0].0) {
+        Some(rank) if all.iter().all(|it| !it.1) => Err(Error::Mismatch(format!(
             "the ranks took turns on what should be one stream, but rank 0's had {} items and rank \
              {rank}'s {}: if each has data of its own, say `Sharding::AlreadySharded`",
-            all[0].unwrap_or(0),
-            all[rank].unwrap_or(0)
+            all[0].0, all[rank].0
         ))),
+        _ => Ok(()),
     }
 }
 

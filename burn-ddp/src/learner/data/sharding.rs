@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::fingerprint;
 use super::source::Source;
 use super::survey::{Kind, Survey};
-use crate::comm::gather;
+use crate::comm::{gather, gather_plain};
 use crate::nn::has_plain_batch_norm;
 use crate::{Error, ProcessGroup, Result};
 
@@ -103,7 +103,7 @@ pub(super) fn choose<M: LearnerModel>(
     // them. That can be shared if all ranks get the same batches from it.
     if may_pass && is_repeatable && has_plain_batch_norm(model) {
         let own = fingerprint::by_batch_norm(group, model, || source.probe())?;
-        let all = gather(group.host(), "first batches", &own)?;
+        let all = gather_plain::<_, u8>(&group.host().labelled("first batches"), own, &[])?.0;
         if all.iter().all(|other| other.matches(&all[0])) {
             return Ok(Sharding::Interleaved.into());
         }

@@ -8,7 +8,7 @@ use burn::data::dataset::DatasetError;
 use burn::prelude::*;
 use burn::train::{InferenceStep, Interrupter};
 
-use crate::comm::gather_plain;
+use crate::comm::on_any_rank;
 use crate::data::data_error;
 use crate::learner::data::{Batches, Pass, ensure_one_stream};
 use crate::learner::outputs::Courier;
@@ -38,11 +38,8 @@ pub(super) struct Ending {
 }
 
 /// Opens a round. Returns whether any rank has a batch, and whether any has to stop.
-pub(super) fn vote(group: &ProcessGroup, has_batch: bool, stops: bool) -> Result<(bool, bool)> {
-    let own = [has_batch, stops].map(u8::from);
-    let all = gather_plain::<_, u8>(&group.host().labelled("evaluation"), own, &[])?.0;
-    let any = |flag: usize| all.iter().any(|rank| rank[flag] == 1);
-    Ok((any(0), any(1)))
+pub(super) fn vote(group: &ProcessGroup, has_batch: bool, stops: bool) -> Result<[bool; 2]> {
+    on_any_rank(group.host(), "evaluation", [has_batch, stops])
 }
 
 /// Every rank goes through it. Only the first gets anything.
@@ -88,12 +85,12 @@ impl<M: InferenceStep> Rounds<'_, M> {
         } = self.set;
         let next = self.batches.as_mut().and_then(|it| it.next(|| ()));
         let next = next.and_then(|it| it.map_err(|error| interrupter.fail(error)).ok());
-        let (goes_on, stops) = vote(group, next.is_some(), interrupter.should_stop())?;
+        let [goes_on, stops] = vote(group, next.is_some(), interrupter.should_stop())?;
         ending.is_over = stops;
         if stops || !goes_on {
             return match stops {
                 true => Ok(true),
-                false => ensure_one_stream(group, self.batches.as_ref()).map(|()| false),
+                false => ensure_one_stream(group, self.batches.as_ref(), false).map(|()| false),
             };
         }
         let own = next.map(|(input, items)| (lock(&self.set.model).step(input), items));

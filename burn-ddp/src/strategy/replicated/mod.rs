@@ -104,6 +104,12 @@ impl Strategy for Replicated {
         }
     }
 
+    fn drop_unused(&self, backward: usize, path: &str, before: &HookState, state: &mut HookState) {
+        if self.hook.is_some() && !self.is_users_hook {
+            power_sgd::keep_residual(backward, path, before, state);
+        }
+    }
+
     fn sum_again(&self, step: &Step, mut terms: Gradients) -> Result<Gradients> {
         let label = format!("repair of step {}", step.number);
         let entries = &step.inventory.entries;

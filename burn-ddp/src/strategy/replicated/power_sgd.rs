@@ -36,8 +36,6 @@ enum Part {
     Whole(Tensor<1>),
     Factored {
         key: String,
-        /// Whether this rank has a gradient. If not, what it has missed waits until it has one.
-        is_used: bool,
         m: Tensor<2>,
         p: Tensor<2>,
     },
@@ -93,25 +91,21 @@ impl CommHook for PowerSgd {
         if bucket.step < self.warmup_steps || !compressible {
             return Reduction::Sum(bucket.into_tensor());
         }
-        let parts = bucket
-            .params()
-            .iter()
-            .zip(&bucket.used)
-            .map(|(param, &is_used)| {
-                let gradient = bucket.view(param).cast(DType::F32);
-                let Some(shape) = self.as_matrix(&param.shape) else {
-                    return Part::Whole(gradient);
-                };
-                let key = format!("{}/{}", bucket.backward, param.path);
-                let m = match is_used.then(|| state.local.remove(&key)).flatten() {
-                    Some(missed) => gradient + missed,
-                    None => gradient,
-                };
-                let q = self.start_factor(shape[1], state.shared.get(&key), &m.device());
-                let m = m.reshape(shape);
-                let p = m.clone().matmul(q);
-                Part::Factored { key, is_used, m, p }
-            });
+        let parts = bucket.params().iter().map(|param| {
+            let gradient = bucket.view(param).cast(DType::F32);
+            let Some(shape) = self.as_matrix(&param.shape) else {
+                return Part::Whole(gradient);
+            };
+            let key = key(bucket.backward, &param.path);
+            let m = match state.local.remove(&key) {
+                Some(missed) => gradient + missed,
+                None => gradient,
+            };
+            let q = self.start_factor(shape[1], state.shared.get(&key), &m.device());
+            let m = m.reshape(shape);
+            let p = m.clone().matmul(q);
+            Part::Factored { key, m, p }
+        });
         let parts: Vec<Part> = parts.collect();
         let message = pack(parts.iter().map(Part::first_message));
         self.under_way.insert(bucket.index, (Round::First, parts));
@@ -135,7 +129,7 @@ impl CommHook for PowerSgd {
                 let mut start = 0;
                 Reduction::Done(pack(parts.into_iter().map(|part| match part {
                     Part::Whole(sum) => sum,
-                    Part::Factored { key, m, p, .. } => {
+                    Part::Factored { key, m, p } => {
                         let shape = [m.dims()[1], self.rank];
                         let q = result.clone().narrow(0, start, shape[0] * shape[1]);
                         start += shape[0] * shape[1];
@@ -158,17 +152,31 @@ impl Part {
 
     /// Takes the `sum` of the first messages.
     fn second_message(&mut self, sum: Tensor<1>, state: &mut HookState) -> Option<Tensor<1>> {
-        let Self::Factored { key, is_used, m, p } = self else {
+        let Self::Factored { key, m, p } = self else {
             *self = Self::Whole(sum);
             return None;
         };
         *p = orthonormal(sum.reshape(p.shape()));
         let q = m.clone().transpose().matmul(p.clone());
-        if *is_used {
-            let missed = m.clone() - p.clone().matmul(q.clone().transpose());
-            state.local.insert(key.clone(), finite(flatten(missed)));
-        }
+        let missed = m.clone() - p.clone().matmul(q.clone().transpose());
+        state.local.insert(key.clone(), finite(flatten(missed)));
         Some(flatten(q))
+    }
+}
+
+/// The name of a parameter's tensors in the hook's state.
+fn key(backward: usize, path: &str) -> String {
+    format!("{backward}/{path}")
+}
+
+/// What was sent for a parameter that no rank used is thrown away, so it must stay owed.
+pub(super) fn keep_residual(backward: usize, path: &str, before: &HookState, now: &mut HookState) {
+    let key = key(backward, path);
+    for (before, now) in [
+        (&before.local, &mut now.local),
+        (&before.shared, &mut now.shared),
+    ] {
+        now.extend(before.get(&key).map(|it| (key.clone(), it.clone())));
     }
 }
 
