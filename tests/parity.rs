@@ -93,6 +93,7 @@ fn learner(kind: Kind, ranks: usize) {
             loader(0..3, 2),
         )
         .distributed(&group, job.folder(), config())
+        .with_sharding(burn_ddp::Sharding::Slices)
         .launch(Learner::new(
             replica(kind, &group),
             SgdConfig::new().init(),

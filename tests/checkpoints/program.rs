@@ -277,8 +277,7 @@ impl Program {
 impl Batcher<usize, Examples> for Program {
     fn batch(&self, items: Vec<usize>, device: &Device) -> Examples {
         let mut batch = examples(&items, device);
-        // What Burn's own loaders draw for the batches that they skip cannot be repeated.
-        if self.is_random && self.has_sampler {
+        if self.is_random {
             batch.inputs = batch.inputs.clone() + batch.inputs.random_like(Distribution::Default);
         }
         batch

@@ -91,20 +91,20 @@ fn with_burns_own_shuffled_loader() {
 }
 
 #[test]
-fn burns_own_loader_gets_a_warning_in_mid_epoch() {
+fn burns_own_loader_gets_a_warning_in_mid_epoch_only_if_it_was_left_as_it_is() {
     let job = Job::new();
     let program = Program {
         has_sampler: false,
         stop_after: 1,
         ..Program::new(Driver::Learner)
     };
-    let outputs = [2, 3].map(|ranks| {
-        let play = |group| program.play(&group, job.folder()).unwrap();
+    let outputs = [("a", 2), ("a", 3), ("b", 1), ("b", 3)].map(|(folder, ranks)| {
+        let play = |group| program.play(&group, &job.folder().join(folder)).unwrap();
         job.try_run(ranks, play).remove(0).output
     });
     assert_eq!(
         outputs.map(|it| it.contains("misses some and repeats others")),
-        [false, true]
+        [false, false, false, true]
     );
 }
 

@@ -79,7 +79,7 @@ pub struct Classifier {
     linear: Option<Linear>,
     convs: Vec<Conv2d>,
     encoder: Option<TransformerEncoder>,
-    head: Linear,
+    pub head: Linear,
 }
 
 impl Classifier {

@@ -4,7 +4,7 @@ use burn::prelude::*;
 use burn_ddp::{Compression, Ddp, DdpConfig, ProcessGroup};
 
 use crate::case::Case;
-use crate::common::{numbers, on_threads, rows, unanimous};
+use crate::common::{assert_close, gradients, numbers, on_threads, rows, unanimous};
 use crate::layers::{Knob, layers, straight, with_gradient};
 use crate::{SIZES, at_each_size};
 
@@ -193,4 +193,28 @@ fn power_sgd_keeps_each_parameter_of_a_bucket_apart() {
         warmup_steps: 0,
     });
     case.check();
+}
+
+#[test]
+fn power_sgd_keeps_the_residual_of_a_parameter_that_no_rank_uses() {
+    let run = |idle_steps: usize| {
+        unanimous(on_threads(2, move |group| {
+            let device = group.device().autodiff();
+            let knobs = [(); 2].map(|()| Knob::from_tensor(Tensor::zeros([8, 8], &device)));
+            let (rank, warmup_steps) = (1, 0);
+            let config =
+                DdpConfig::new().with_compression(Compression::PowerSgd { rank, warmup_steps });
+            let (mut ddp, mut model) = Ddp::new(&group, Vec::from(knobs), config).unwrap();
+            let own = Vec::from_iter((0..8).map(|row| 8 * group.rank() + row));
+            let mut step = |used: usize| {
+                let body = |all: &Vec<Knob>| with_gradient(&all[used], rows(&own, 8, &device));
+                let grads = ddp.step(&mut model, body).unwrap();
+                gradients(&model, &grads)
+            };
+            step(0);
+            (0..idle_steps).for_each(|_| drop(step(1)));
+            step(0)
+        }))
+    };
+    assert_close(&run(2), &run(0), 1e-5);
 }

@@ -3,13 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use burn::optim::GradientsParams;
-use burn_ddp::{Ddp, GradBucket, ProcessGroup, Reduction};
+use burn::prelude::*;
+use burn_ddp::{Ddp, DdpConfig, GradBucket, ProcessGroup, Reduction};
 
 use crate::at_each_size;
 use crate::case::{batch, items};
-use crate::common::{Spy, on_backward};
+use crate::common::{Spy, on_backward, on_threads};
 use crate::hooks::Hook;
-use crate::layers::{Layers, backward, inputs, straight, through, wrapped};
+use crate::layers::{LAYER_BYTES, Layers, backward, inputs, layers, straight, through, wrapped};
 
 const LAYERS: usize = 12;
 
@@ -130,5 +131,30 @@ fn a_hook_does_not_cost_the_overlap() {
             Reduction::Sum(bucket.into_tensor())
         }));
         watched.step(&Vec::from_iter(0..LAYERS), 2);
+    });
+}
+
+#[test]
+fn a_tape_that_is_far_deeper_than_the_ladder_before_the_first_trained_layer_still_overlaps() {
+    // One for each weight, and one for five biases.
+    const BUCKETS: usize = LAYERS + LAYERS.div_ceil(5);
+    on_threads(2, |group| {
+        let (group, spy) = Spy::on(group);
+        let device = group.device().autodiff();
+        let model = (
+            layers(1200, 1, &device).no_grad(),
+            layers(LAYERS, 0, &device),
+        );
+        let config = DdpConfig::new().with_bucket_bytes(LAYER_BYTES);
+        let (mut ddp, mut model) = Ddp::new(&group, model, config).unwrap();
+        let watcher = spy.clone();
+        let look = move || assert!(watcher.launched() + 2 >= BUCKETS, "{}", watcher.launched());
+        let body = |(frozen, trained): &(Layers, Layers)| {
+            let augmented = (0..800).fold(inputs(trained, &[group.rank()]), |x, _| -x);
+            let x = through(trained, [0], through(frozen, 0..frozen.len(), augmented));
+            backward(trained, through(trained, 1..LAYERS, on_backward(x, look)))
+        };
+        ddp.step(&mut model, body).unwrap();
+        assert_eq!(spy.launched(), BUCKETS);
     });
 }

@@ -195,7 +195,9 @@ fn gradient_checkpointing_changes_no_weight() {
             0,
             &group.device().autodiff().gradient_checkpointing(),
         );
-        weights(&trained(training.launch(sgd(model))))
+        weights(&trained(
+            training.with_sharding(Sharding::Slices).launch(sgd(model)),
+        ))
     });
     assert_close(
         &unanimous(results),

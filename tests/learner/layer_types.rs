@@ -6,8 +6,8 @@ use burn::prelude::*;
 use burn::train::{ClassificationOutput, InferenceStep, TrainOutput, TrainStep};
 use burn_ddp::ProcessGroup;
 
-use crate::common::device;
 use crate::common::models::{Examples, loader};
+use crate::common::{Job, device};
 use crate::models::Spy;
 use crate::{Model, across, in_folder, sgd, trained, training};
 
@@ -54,17 +54,18 @@ fn with_norms(group: &ProcessGroup, has_namesake: bool) -> WithNorms {
 }
 
 #[test]
-fn only_our_own_sync_batch_norm_lets_ranks_take_slices() {
-    for (has_namesake, on_rank_0) in [(false, [[0, 1], [2, 3]]), (true, [[0, 1], [4, 5]])] {
-        let (batches, _) = in_folder(2, move |group, folder| {
-            let training = training(folder, loader(0..8, 2), loader(0..4, 2));
-            let learner = sgd(with_norms(group, has_namesake));
-            trained(across(group, folder, training).launch(learner))
-                .spy
-                .batches()
+fn only_our_own_sync_batch_norm_needs_no_mixed_batches() {
+    let job = Job::new();
+    let are_warned = [false, true].map(|has_namesake| {
+        let folder = job.folder().join(has_namesake.to_string());
+        let endings = job.try_run(2, |group| {
+            let training = training(&folder, loader(0..8, 2), loader(0..4, 2));
+            let learner = sgd(with_norms(&group, has_namesake));
+            trained(across(&group, &folder, training).launch(learner));
         });
-        assert_eq!(batches[0], on_rank_0);
-    }
+        endings[0].output.contains("the model has batch norm")
+    });
+    assert_eq!(are_warned, [false, true]);
 }
 
 #[test]

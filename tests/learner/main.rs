@@ -4,13 +4,20 @@
 mod common;
 
 mod data;
+mod edits;
+mod evaluator;
+mod jobs;
 mod layer_types;
+mod loaders;
 mod metrics;
 mod models;
 mod outputs;
+mod random_jobs;
 mod resuming;
+mod scripted;
 mod stopping;
 mod stored;
+mod user_metrics;
 
 use std::path::Path;
 use std::sync::Arc;

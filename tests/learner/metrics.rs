@@ -1,13 +1,24 @@
 //! Metrics cover the whole data set.
 
 use burn::optim::SgdConfig;
-use burn::train::metric::{AurocMetric, ClassReduction, Metric};
-use burn::train::{Learner, LearnerSummary, SupervisedTraining};
+use burn::prelude::*;
+use burn::train::metric::{
+    AccuracyMetric, AucPrMetric, AurocMetric, CharErrorRate, ClassReduction, FBetaScoreMetric,
+    IterationSpeedMetric, LearningRateMetric, Metric, PerplexityMetric, PrecisionMetric,
+    RecallMetric, TopKAccuracyMetric, WordErrorRate,
+};
+use burn::train::{
+    InferenceStep, Learner, LearnerSummary, SequenceOutput, SupervisedTraining, TrainOutput,
+    TrainStep,
+};
+use burn_ddp::{DdpConfig, Distributed};
 use tempfile::TempDir;
 
-use crate::common::models::{Classifier, examples, loader};
-use crate::common::{device, numbers};
-use crate::{across, in_folder, logged, mlp, trained, training};
+use crate::common::models::{Classifier, Examples, examples, loader};
+use crate::common::{Job, Silent, device, noise, numbers};
+use crate::jobs::logs;
+use crate::models::Spy;
+use crate::{across, in_folder, logged, mlp, sgd, trained, training};
 
 /// Training leaves the model as it is.
 fn idle() -> Learner<Classifier> {
@@ -102,5 +113,113 @@ fn auroc_equals_plain_burns_whether_or_not_splitting_was_asked_for() {
             );
         });
         assert_eq!(logged(folder.path(), &auroc().name()), expected);
+    }
+}
+
+#[test]
+fn precision_and_recall_on_sorted_data_equal_plain_burns_in_both_splits() {
+    let job = |folder: &std::path::Path| -> SupervisedTraining<Classifier> {
+        let mut items = Vec::from_iter(0..64);
+        items.sort_by_key(|&item| noise(item as u64, 1)[0] > 0.0);
+        let by_class = ClassReduction::Macro;
+        training(folder, loader(items.clone(), 8), loader(items, 8)).metrics((
+            PrecisionMetric::multiclass(1, by_class),
+            RecallMetric::multiclass(1, by_class),
+            FBetaScoreMetric::multiclass(2.0, 1, by_class),
+            AucPrMetric::multiclass(by_class),
+            TopKAccuracyMetric::new(1),
+        ))
+    };
+    let plain = TempDir::new().unwrap();
+    trained(job(plain.path()).launch(idle()));
+    let (_, folder) = in_folder(2, move |group, folder| {
+        drop(trained(across(group, folder, job(folder)).launch(idle())))
+    });
+    let (expected, found) = (logs(plain.path()), logs(folder.path()));
+    assert_eq!(expected.len(), 14);
+    for (path, values) in expected {
+        assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
+    }
+}
+
+#[test]
+fn rates_and_burns_averages_leave_validation_split_and_give_no_warning() {
+    let job = Job::new();
+    let endings = job.try_run(2, |group| {
+        let training = training(job.folder(), loader(0..8, 2), loader(0..12, 2))
+            .num_epochs(2)
+            .metrics((
+                IterationSpeedMetric::new(),
+                PerplexityMetric::new(),
+                TopKAccuracyMetric::new(2),
+                LearningRateMetric::new(),
+            ));
+        let model = trained(across(&group, job.folder(), training).launch(sgd(Spy::new())));
+        model.validated.lock().unwrap().len()
+    });
+    for ending in endings {
+        assert!(
+            ending.result == Some(6) && !ending.output.contains("WARN"),
+            "{}",
+            ending.output
+        );
+    }
+}
+
+/// Its inputs are the logits of sequences.
+#[derive(Module, Debug)]
+struct Fixed {
+    inner: Classifier,
+}
+
+impl TrainStep for Fixed {
+    type Input = Examples;
+    type Output = SequenceOutput;
+
+    fn step(&self, examples: Examples) -> TrainOutput<SequenceOutput> {
+        let item = InferenceStep::step(self, examples.clone());
+        let grads = TrainStep::step(&self.inner, examples).grads;
+        TrainOutput { grads, item }
+    }
+}
+
+impl InferenceStep for Fixed {
+    type Input = Examples;
+    type Output = SequenceOutput;
+
+    fn step(&self, examples: Examples) -> SequenceOutput {
+        let logits = examples.inputs.reshape([-1, 4, 4]);
+        let targets = logits.clone().abs().argmax(2).squeeze_dim(2);
+        SequenceOutput::new(logits.clone().mean(), logits, None, targets)
+    }
+}
+
+#[test]
+fn error_rates_with_padding_equal_plain_burns() {
+    let job = |folder: &std::path::Path| -> SupervisedTraining<Fixed> {
+        SupervisedTraining::new(folder, loader(0..23, 3), loader(30..47, 3))
+            .metrics((
+                WordErrorRate::new().with_pad_token(0),
+                CharErrorRate::new().with_pad_token(0),
+                PerplexityMetric::new().with_pad_token(0),
+                AccuracyMetric::new().with_pad_token(0),
+            ))
+            .with_application_logger(None)
+            .renderer(Box::new(Silent))
+    };
+    let learner = || Learner::new(Fixed { inner: mlp() }, SgdConfig::new().init(), 0.0);
+    let plain = TempDir::new().unwrap();
+    trained(job(plain.path()).launch(learner()));
+    let (_, folder) = in_folder(3, move |group, folder| {
+        trained(
+            job(folder)
+                .distributed(group, folder, DdpConfig::new())
+                .launch(learner()),
+        );
+    });
+    let (expected, found) = (logs(plain.path()), logs(folder.path()));
+    assert_eq!(expected.len(), 8);
+    for (path, values) in expected {
+        assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
     }
 }

@@ -15,6 +15,11 @@ pub struct Spy {
     pub inner: Classifier,
     #[module(skip)]
     pub batches: Arc<Mutex<Vec<Vec<usize>>>>,
+    #[module(skip)]
+    pub validated: Arc<Mutex<Vec<Vec<usize>>>>,
+    dropout: Dropout,
+    /// It doubles a gradient in the batch that has this item.
+    doubles_at: Option<usize>,
 }
 
 impl Spy {
@@ -22,6 +27,23 @@ impl Spy {
         Self {
             inner: crate::mlp(),
             batches: Arc::default(),
+            validated: Arc::default(),
+            dropout: DropoutConfig::new(0.0).init(),
+            doubles_at: None,
+        }
+    }
+
+    pub fn with_dropout() -> Self {
+        Self {
+            dropout: DropoutConfig::new(0.3).init(),
+            ..Self::new()
+        }
+    }
+
+    pub fn doubling_at(item: usize) -> Self {
+        Self {
+            doubles_at: Some(item),
+            ..Self::new()
         }
     }
 
@@ -34,9 +56,19 @@ impl TrainStep for Spy {
     type Input = Examples;
     type Output = ClassificationOutput;
 
-    fn step(&self, examples: Examples) -> TrainOutput<ClassificationOutput> {
+    fn step(&self, mut examples: Examples) -> TrainOutput<ClassificationOutput> {
         self.batches.lock().unwrap().push(examples.items.clone());
-        TrainStep::step(&self.inner, examples)
+        let doubles = self
+            .doubles_at
+            .is_some_and(|it| examples.items.contains(&it));
+        examples.inputs = self.dropout.forward(examples.inputs);
+        let mut output = TrainStep::step(&self.inner, examples);
+        if doubles {
+            let id = self.inner.head.weight.id;
+            let gradient = output.grads.remove::<2>(id).unwrap();
+            output.grads.register(id, gradient * 2.0);
+        }
+        output
     }
 }
 
@@ -45,6 +77,7 @@ impl InferenceStep for Spy {
     type Output = ClassificationOutput;
 
     fn step(&self, examples: Examples) -> ClassificationOutput {
+        self.validated.lock().unwrap().push(examples.items.clone());
         self.inner.classify(examples)
     }
 }
@@ -56,6 +89,8 @@ pub struct Noisy {
     pub norm: BatchNorm,
     dropout: Dropout,
     head: Linear,
+    #[module(skip)]
+    pub batches: Arc<Mutex<Vec<Vec<usize>>>>,
 }
 
 impl Noisy {
@@ -66,6 +101,7 @@ impl Noisy {
             norm: BatchNormConfig::new(32).init(&device),
             dropout: DropoutConfig::new(0.3).init(),
             head: LinearConfig::new(32, CLASSES).init(&device),
+            batches: Arc::default(),
         };
         seeded(model, seed)
     }
@@ -76,6 +112,7 @@ impl TrainStep for Noisy {
     type Output = ClassificationOutput;
 
     fn step(&self, examples: Examples) -> TrainOutput<ClassificationOutput> {
+        self.batches.lock().unwrap().push(examples.items.clone());
         let output = InferenceStep::step(self, examples);
         TrainOutput::new(self, output.loss.backward(), output)
     }

@@ -5,12 +5,15 @@ use std::io;
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::optim::SgdConfig;
+use burn::train::logger::TrainingProgressLogger;
 use burn::train::metric::LossMetric;
 use burn::train::metric::store::{Aggregate, Direction, EventStoreClient, Split};
-use burn::train::{EarlyStoppingStrategy, Learner, MetricEarlyStoppingStrategy, StoppingCondition};
+use burn::train::{
+    EarlyStoppingStrategy, Interrupter, Learner, MetricEarlyStoppingStrategy, StoppingCondition,
+};
 
 use crate::common::models::{ExampleBatcher, loader};
-use crate::common::{unanimous, weights};
+use crate::common::{Job, unanimous, weights};
 use crate::models::Spy;
 use crate::{Loader, across, in_folder, sgd, trained, training};
 
@@ -45,7 +48,7 @@ fn an_interrupt_on_one_rank() {
 }
 
 /// 24 items, of which one cannot be read.
-fn broken_at(item: usize) -> Loader {
+pub fn broken_at(item: usize) -> Loader {
     struct Broken(usize);
     impl Dataset<usize> for Broken {
         fn get(&self, index: usize) -> Result<usize, DatasetError> {
@@ -71,6 +74,7 @@ fn a_data_error_on_one_rank() {
             let [train, valid] =
                 [in_training, !in_training].map(|broken| broken_at(if broken { 21 } else { 99 }));
             let result = across(group, folder, training(folder, train, valid).num_epochs(2))
+                .with_sharding(burn_ddp::Sharding::Slices)
                 .launch(sgd(Spy::new()));
             let error = result.error.unwrap().to_string();
             assert!(error.contains("a torn file"), "{error}");
@@ -123,4 +127,65 @@ fn early_stopping_on_the_whole_sets_loss() {
             .len()
     });
     assert_eq!(steps, [3, 3]);
+}
+
+#[test]
+fn a_reason_that_the_dashboard_clears_as_it_closes_is_still_in_the_result() {
+    in_folder(2, |group, folder| {
+        let training = training(folder, loader(0..8, 2), loader(0..4, 2));
+        let interrupter = training.interrupter();
+        let training = training.with_progress_logger(ClearsAtTheEnd(interrupter.clone()));
+        if group.rank() == 0 {
+            interrupter.stop(Some("enough"));
+        }
+        let result = across(group, folder, training).launch(sgd(Spy::new()));
+        assert!(
+            result
+                .interrupted
+                .unwrap()
+                .reason
+                .unwrap()
+                .contains("enough")
+        );
+    });
+}
+
+/// Does what Burn's dashboard does.
+struct ClearsAtTheEnd(Interrupter);
+
+impl TrainingProgressLogger for ClearsAtTheEnd {
+    fn start(&mut self, _: usize, _: usize, _: Option<usize>, _: Option<&str>) {}
+    fn update_epoch(&mut self, _: usize) {}
+    fn start_split(&mut self, _: &str, _: usize) {}
+    fn update_split(&mut self, _: usize) {}
+    fn end_split(&mut self) {}
+    fn log_event_training(&mut self, _: String) {}
+    fn end(&mut self) {
+        self.0.reset();
+    }
+}
+
+#[test]
+fn the_rank_that_died_is_named_first() {
+    let job = Job::new();
+    let endings = job.try_run(2, |group| {
+        let training = training(job.folder(), loader(0..8, 2), loader(0..4, 2));
+        let rank = group.rank();
+        let die = move |_: &_| {
+            if rank == 0 {
+                std::process::exit(1)
+            } else {
+                1.0
+            }
+        };
+        let result = across(&group, job.folder(), training)
+            .with_batch_weight(die)
+            .launch(sgd(Spy::new()));
+        result.error.unwrap().to_string()
+    });
+    let error = endings[1].result.clone().unwrap();
+    assert!(
+        error.starts_with("training worker on device 0 failed: rank 0"),
+        "{error}"
+    );
 }

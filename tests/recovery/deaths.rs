@@ -1,15 +1,13 @@
 //! Ranks that die.
 
-use std::collections::BTreeSet;
-
 use burn_ddp::{Ddp, digest};
 
 use crate::common::models::{Classifier, Kind};
 use crate::common::{Job, Processes, on_threads_with};
-use crate::journal::{Attempt, Journal, assert_fails_with, survivors};
+use crate::journal::{Journal, assert_fails_with, survivors};
 use crate::probe::Point::*;
 use crate::probe::{Moment, Probe, await_mark};
-use crate::training::{Driver, EPOCHS, ITEMS, Training, config, optimizer};
+use crate::training::{Driver, EPOCHS, Training, config, optimizer};
 
 for_each_driver!(
     without_recovery_the_others_name_the_dead_rank,
@@ -161,7 +159,7 @@ fn micro_batches_of_a_failed_step_leave_no_trace() {
 }
 
 #[test]
-fn with_burns_own_loader_the_next_epoch_is_whole() {
+fn with_burns_own_loader_no_item_is_lost_or_repeated() {
     let job = recovering(2);
     let training = Training {
         has_sampler: false,
@@ -170,17 +168,8 @@ fn with_burns_own_loader_the_next_epoch_is_whole() {
     let play = |group| training.play(group, job.folder(), rank_1_dies_in_its_third_forward);
     let trained = survivors(&job.try_run(3, play), &[1]);
     let journal = Journal::read(job.folder());
-    journal.replay(&trained);
-    let used = Vec::from_iter(
-        journal
-            .steps()
-            .into_iter()
-            .flatten()
-            .flat_map(Attempt::items),
-    );
-    let (first, second) = used.split_at(used.len() - ITEMS);
-    assert!(first.len().abs_diff(ITEMS) <= 4, "{first:?}");
-    assert_eq!(BTreeSet::from_iter(second).len(), ITEMS);
+    journal.audit(&trained, EPOCHS);
+    assert_eq!(journal.sizes()[..3], [3, 3, 2]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::process::{self, Command};
 
-use burn_ddp::Launch;
+use burn_ddp::{Ddp, DdpConfig, Launch};
 
 use crate::common::Job;
 use crate::deaths::recovering;
@@ -99,4 +99,21 @@ fn the_launcher_counts_a_stopped_job_as_unfinished(driver: Driver) {
     let play = |group| drop(Training::new(driver).play(group, job.folder(), script));
     let error = job.failed_launch(Launch::new(2).with_max_restarts(2), play);
     assert!(error.contains("signal"), "{error}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_sigterm_after_the_last_step_ends_the_process_once_the_wrapper_is_gone() {
+    let job = Job::new();
+    let endings = job.try_run(1, |group| {
+        let model = burn::nn::LinearConfig::new(1, 1).init(&group.device().autodiff());
+        let (ddp, _) = Ddp::new(&group, model, DdpConfig::new()).unwrap();
+        // SAFETY: no memory is involved. The handler has run when this returns.
+        unsafe { libc::raise(libc::SIGTERM) };
+        mark(job.folder(), "went on");
+        drop(ddp);
+    });
+    await_mark(job.folder(), "went on");
+    assert!(endings[0].result.is_none());
+    assert!(endings[0].output.contains("a signal came after the last"));
 }

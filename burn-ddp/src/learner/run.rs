@@ -415,6 +415,7 @@ impl<M: LearnerModel> Run<'_, M> {
 
     fn recover(&mut self, error: Error) -> Result<()> {
         let recorder = &self.outputs.recorder;
+        let rate = Some(self.trainer.rate().base());
         let mut adopted = LearnerState {
             terms: self.terms(),
             learner: self.trainer.learner,
@@ -424,6 +425,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 history: recorder.history(),
                 split_validation: self.split_validation,
                 dealing: self.saver.dealing,
+                rate,
                 syncs_each_micro_batch: self.trainer.syncs_each,
                 ..RunState::default()
             }),
@@ -453,6 +455,7 @@ impl<M: LearnerModel> Run<'_, M> {
         recorder.set_history(run.history);
         (self.position, self.split_validation) = (run.position, run.split_validation);
         (self.saver.dealing, self.trainer.syncs_each) = (run.dealing, run.syncs_each_micro_batch);
+        self.trainer.adopted_rate = run.rate;
         self.saver.own_items = (run.position.item == 0).then_some(0);
         Ok(())
     }

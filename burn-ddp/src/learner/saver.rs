@@ -57,6 +57,7 @@ impl<'a> Saver<'a> {
             ..RunState::default()
         });
         trainer.mark_synced()?;
+        trainer.adopted_rate = run.rate;
         trainer.syncs_each |= run.syncs_each_micro_batch;
         (self.dealing, events.earlier_outputs) = (run.dealing, run.outputs);
         let group = &trainer.stepper.group;
@@ -157,6 +158,7 @@ impl<'a> Saver<'a> {
             train_split: recorder.unfinished(position.epoch + 1, tallies),
             items_by_rank: items.into_iter().collect::<Option<_>>().unwrap_or_default(),
             dealing: self.dealing,
+            rate: Some(trainer.rate().base()),
             syncs_each_micro_batch: trainer.syncs_each,
             outputs: events.outputs_so_far(),
             ..RunState::default()

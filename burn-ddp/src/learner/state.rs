@@ -36,6 +36,8 @@ pub(super) struct RunState {
     pub(super) dealing: Option<Dealing>,
     /// Whether the `TrainStep` has been seen to edit its gradients.
     pub(super) syncs_each_micro_batch: bool,
+    /// The learning rate of the last step, which Burn does not save.
+    pub(super) rate: Option<f64>,
     /// What follows is only in a checkpoint that was taken in mid-epoch.
     pub(super) train_split: Option<UnfinishedSplit>,
     /// By rank, the items that it has trained on in this epoch.

@@ -29,6 +29,8 @@ pub(super) struct Trainer<'a, M: LearnerModel> {
     /// taking the first step again, which only our own loader can do with the very same batches.
     pub(super) tries_first: bool,
     accumulates: bool,
+    /// That of the last step, if another process took it.
+    pub(super) adopted_rate: Option<f64>,
 }
 
 /// A step that has been taken.
@@ -56,6 +58,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             learner,
             syncs_each: settings.syncs_each_micro_batch,
             tries_first: true,
+            adopted_rate: None,
             accumulates: accumulation > 1,
         };
         group.report(trainer.write_back(model))?;
@@ -73,7 +76,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
     ) -> Result<Option<Taken<M>>> {
         let mut taken = Taken {
             outputs: Vec::new(),
-            earlier_rate: self.learner.lr_current(),
+            earlier_rate: self.rate(),
             twins: None,
         };
         let mut module = self.learner.model();
@@ -84,10 +87,16 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         // The optimizer can then update the parameters in place.
         drop(module);
         Ok(sum?.map(|mut sum| {
+            self.adopted_rate = None;
             self.learner.lr_step();
             self.learner.optimizer_step(sum.grads());
             taken
         }))
+    }
+
+    /// The learning rate of the last step.
+    pub(super) fn rate(&self) -> ModuleLearningRate {
+        (self.adopted_rate).map_or_else(|| self.learner.lr_current(), Into::into)
     }
 
     fn micro_batches(

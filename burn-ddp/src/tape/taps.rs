@@ -210,8 +210,7 @@ impl<L: Listener + ?Sized> Taps<L> {
             state.recording.uses.add_frozen();
             return parameter;
         };
-        let level = Ladder::shared_level(state.recording.uses.count());
-        state.recording.uses.add(entry, level);
+        let level = state.recording.uses.add(entry);
         let rung = self.rung(level);
         drop(state);
 

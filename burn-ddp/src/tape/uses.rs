@@ -1,5 +1,7 @@
 //! Counts the uses of parameters in forward, to tell when backward has been through all of them.
 
+use super::Ladder;
+
 /// The first use of an entry that forward has not used.
 pub(crate) const NEVER_USED: u32 = u32::MAX;
 
@@ -7,6 +9,8 @@ pub(crate) const NEVER_USED: u32 = u32::MAX;
 /// with the uses; backward comes down through the levels.
 pub(super) struct Uses {
     count: usize,
+    /// The uses of frozen parameters before any other. Backward never gets to those.
+    frozen_first: usize,
     collectives: usize,
     /// The collectives that backward has yet to reach.
     pub(super) collectives_ahead: usize,
@@ -19,6 +23,7 @@ impl Uses {
     pub(super) fn new(entries: usize) -> Self {
         Self {
             count: 0,
+            frozen_first: 0,
             collectives: 0,
             collectives_ahead: 0,
             first: vec![NEVER_USED; entries],
@@ -35,14 +40,19 @@ impl Uses {
         &self.first
     }
 
-    pub(super) fn add(&mut self, entry: usize, level: usize) {
+    /// Returns the level of its tap.
+    pub(super) fn add(&mut self, entry: usize) -> usize {
+        let above = Ladder::shared_level(self.count - self.frozen_first);
+        let level = Ladder::own_level(self.frozen_first + above);
         self.first[entry] = self.first[entry].min(self.count as u32);
         self.waiting[entry].push(level);
         self.count += 1;
+        level
     }
 
     /// Counts a use of a frozen parameter, which has no tap but makes the tape deeper.
     pub(super) fn add_frozen(&mut self) {
+        self.frozen_first += usize::from(self.frozen_first == self.count);
         self.count += 1;
     }
 
