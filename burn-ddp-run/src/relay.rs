@@ -168,6 +168,11 @@ impl Splitter {
                 self.end_line(emit);
                 emit(Piece::Enter);
                 self.is_in_dashboard = true;
+            } else if self.may_show_dashboard && self.pending.ends_with(LEAVE_SCREEN) {
+                // Burn's dashboard leaves once for each thread that panics. Each time would put
+                // the cursor back to where it was before, and later lines over earlier ones.
+                let start = self.pending.len() - LEAVE_SCREEN.len();
+                self.pending.truncate(start);
             } else if byte == b'\n' || self.pending.len() >= LONGEST_LINE {
                 self.end_line(emit);
             }
@@ -229,6 +234,12 @@ mod tests {
     #[test]
     fn a_dashboard_that_dies_is_closed() {
         assert_eq!(split(b"\x1b[?1049hplot", 3, true), "<plot>");
+    }
+
+    #[test]
+    fn a_dashboard_leaves_only_once() {
+        let input = b"\x1b[?1049hplot\x1b[?1049la\x1b[?1049lb\n\x1b[?1049l";
+        assert_eq!(split(input, 3, true), "<plot>(ab)");
     }
 
     #[test]

@@ -78,11 +78,12 @@ pub(super) fn choose<M: LearnerModel>(
     }
     // A pass through a loader cannot go back to where a failed step began.
     let may_pass = is_auto && group.host().min_ranks().is_none();
-    let is_repeatable = source.kind() == Kind::OneThread;
-    if may_pass && group.world_size() == 1 && (is_repeatable || !wish.saves_steps) {
+    let is_repeatable = || source.kind() == Kind::OneThread;
+    if may_pass && group.world_size() == 1 && (!wish.saves_steps || is_repeatable()) {
         return Ok(Sharding::Interleaved.into());
     }
 
+    let is_repeatable = is_repeatable();
     let own = source.survey(!is_auto).map_err(|error| error.to_string());
     let all = gather(group.host(), "loaders", &(own, is_repeatable))?;
     let is_repeatable = all.iter().all(|rank| rank.1);

@@ -1,7 +1,7 @@
 //! One of the user's loaders, from which any rank's share can be had.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::data::dataloader::DataLoader;
 use burn::prelude::*;
@@ -33,6 +33,7 @@ pub(in crate::learner) struct Source<O> {
     /// What each epoch's blocks are copied from, and how many epochs' were.
     for_blocks: (Loader<O>, usize),
     for_probes: Loader<O>,
+    kind: (Loader<O>, OnceLock<Kind>),
     sampled: Option<Arc<Sampled<O>>>,
     survey: Option<Survey>,
     /// It is kept, because a new slice may repeat the last shuffle.
@@ -57,6 +58,7 @@ impl<O: Send + 'static> Source<O> {
             passes: 0,
             for_blocks: (copy(), 0),
             for_probes: copy(),
+            kind: (copy(), OnceLock::new()),
             sampled,
             device,
             survey: None,
@@ -70,7 +72,8 @@ impl<O: Send + 'static> Source<O> {
     }
 
     pub(super) fn kind(&self) -> Kind {
-        Kind::of(&*self.whole)
+        let (copy, kind) = &self.kind;
+        *kind.get_or_init(|| Kind::of(&**copy, &self.device))
     }
 
     pub(super) fn sampler(&self) -> Option<Sampler> {
@@ -90,12 +93,15 @@ impl<O: Send + 'static> Source<O> {
         let found = match (self.survey, self.sampler()) {
             (Some(known), _) => known,
             (None, Some(sampler)) => Survey::Batches(sampler.batch_size()),
-            (None, None) => {
-                Survey::of(&self.for_probes.to_device(&self.device), trusted).map_err(|error| {
-                    let rank = self.group.rank();
-                    Error::Usage(format!("rank {rank} cannot read its data: {error}"))
-                })?
-            }
+            (None, None) => Survey::of(
+                &self.for_probes.to_device(&self.device),
+                self.kind(),
+                trusted,
+            )
+            .map_err(|error| {
+                let rank = self.group.rank();
+                Error::Usage(format!("rank {rank} cannot read its data: {error}"))
+            })?,
         };
         Ok(*self.survey.insert(found))
     }

@@ -1,7 +1,9 @@
 //! Finds out how one of the user's loaders cuts its data. Its batches are opaque.
 
-use burn::data::dataloader::{BatchDataLoader, DataLoader, MultiThreadDataLoader};
-use burn::data::dataset::DatasetError;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
+use burn::data::dataset::{DatasetError, InMemDataset};
+use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::batches::counted;
@@ -20,15 +22,43 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// Burn's loader trait has no downcast, so its own two are known by their sizes, which do not
-    /// depend on the items' type. Whatever is concluded from this is checked as batches come.
-    pub(super) fn of<O>(loader: &dyn DataLoader<O>) -> Self {
-        match size_of_val(loader) {
-            size if size == size_of::<BatchDataLoader<(), O>>() => Self::OneThread,
-            size if size == size_of::<MultiThreadDataLoader<(), O>>() => Self::Workers,
-            _ => Self::Other,
-        }
+    /// Burn's loader trait has no downcast. So its own two are known by the sizes of the loader, of
+    /// an empty slice and of that one's iterator, none of which depend on the items' type.
+    pub(super) fn of<O>(loader: &dyn DataLoader<O>, device: &Device) -> Self {
+        let fits = |(workers, _): &(usize, Self)| {
+            let builder = DataLoaderBuilder::new(NoBatcher).num_workers(*workers);
+            let burns = builder
+                .set_device(device.clone())
+                .build(InMemDataset::new(Vec::new()));
+            // A stream may be unable to slice, so that is asked of as few as can be.
+            size_of_val(loader) == size_of_val(&*burns)
+                && loader.num_items() > 0
+                && marks(loader) == marks(&*burns)
+        };
+        let known = [(0, Self::OneThread), (1, Self::Workers)];
+        known.into_iter().find(fits).map_or(Self::Other, |it| it.1)
     }
+}
+
+fn marks<O>(loader: &dyn DataLoader<O>) -> ([usize; 2], Option<(usize, Option<String>)>) {
+    let slice = loader.slice(0, 0);
+    let (sizes, progress) = match slice.num_items() {
+        0 => {
+            let batches = slice.iter();
+            (
+                [size_of_val(&*slice), size_of_val(&*batches)],
+                Some(batches.progress()),
+            )
+        }
+        _ => ([0; 2], None),
+    };
+    (sizes, progress.map(|it| (it.items_total, it.unit)))
+}
+
+struct NoBatcher;
+
+impl Batcher<(), ()> for NoBatcher {
+    fn batch(&self, _: Vec<()>, _: &Device) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,8 +73,12 @@ pub(super) enum Survey {
 
 impl Survey {
     /// It reads some batches. If the loader's length is not to be `trusted`, it reads all.
-    pub(super) fn of<O>(loader: &Loader<O>, trusted: bool) -> Result<Self, DatasetError> {
-        let (len, kind) = (loader.num_items(), Kind::of(&**loader));
+    pub(super) fn of<O>(
+        loader: &Loader<O>,
+        kind: Kind,
+        trusted: bool,
+    ) -> Result<Self, DatasetError> {
+        let len = loader.num_items();
         if len == 0 || loader.slice(0, 1).num_items() != 1 {
             return Ok(Self::Stream);
         }
