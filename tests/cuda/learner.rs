@@ -58,6 +58,7 @@ fn learn(job: &Job, group: &ProcessGroup) -> Option<String> {
     let model = Adder::new(&group.device().autodiff());
     let result = SupervisedTraining::new(job.folder(), loader(2 * STEPS), loader(2))
         .distributed(group, job.folder(), DdpConfig::new())
+        .with_sharding(burn_ddp::Sharding::Slices)
         .checkpoint_every(1)
         .launch(Learner::new(model, SgdConfig::new().init(), 1.0));
     result.error.map(|error| error.to_string())

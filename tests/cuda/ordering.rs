@@ -22,12 +22,16 @@ fn step_without(event: Option<OrderingEvent>) -> (Vec<f64>, Vec<String>) {
         let (device, gpu) = (group.device().autodiff(), gpu_of(&group.device()));
         let weight = Param::from_tensor(Tensor::<1>::from_floats([1.0; 4], &device));
         let (mut ddp, mut weight) = Ddp::new(&group, weight, DdpConfig::new()).unwrap();
-        event.inspect(|&event| ignore(gpu, event));
-        inject(gpu, Fault::KernelHangs);
-        let grads = ddp.step(&mut weight, |weight| {
+        let body = |weight: &Param<Tensor<1>>| {
             let loss = (weight.val() * (2.0 + 4.0 * group.rank() as f32)).sum();
             GradientsParams::from_grads(loss.backward(), weight)
-        });
+        };
+        // A run's first step waits for the device, to compare the ranks' batches.
+        ddp.step(&mut weight, body).unwrap();
+        group.barrier().unwrap();
+        event.inspect(|&event| ignore(gpu, event));
+        inject(gpu, Fault::KernelHangs);
+        let grads = ddp.step(&mut weight, body);
         let result = grads.unwrap().get::<1>(weight.id).unwrap() + 10.0;
         device.flush().unwrap();
         inject(gpu, Fault::None);

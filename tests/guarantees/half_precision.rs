@@ -144,3 +144,24 @@ fn a_mapper_that_does_more_than_cast_is_not_taken_for_a_cast() {
         assert_close(&gradients(&model, &grads.unwrap()), &expected, 2e-2);
     });
 }
+
+#[test]
+fn an_f16_gradient_is_not_rounded_before_the_ranks_have_added_theirs() {
+    // The mean is 3/4 of the smallest f16. Rank 0's own is 1/2 of that, and would round to 0.
+    let smallest = 2_f32.powi(-24);
+    on_threads(2, move |group| {
+        let device = group.device().autodiff();
+        let (mut ddp, mut model) =
+            Ddp::new(&group, knob(1, DType::F16, &device), DdpConfig::new()).unwrap();
+        let body =
+            |knob: &Knob, value: f32| with_gradient(knob, row(&[value], DType::F16, &device));
+        let first = [1.0, 2.0][group.rank()] * smallest;
+        ddp.accumulate(&mut model, Batch::new(first, 1.0), body)
+            .unwrap();
+        let grads = ddp.step_on(&mut model, Batch::new(0.0, 1.0), body).unwrap();
+        assert_eq!(
+            numbers(grads.get::<2>(model.id).unwrap()),
+            [f64::from(smallest)]
+        );
+    });
+}

@@ -57,6 +57,8 @@ pub enum Edit {
     Clamp,
     /// Scales them if their norm is over this, and else leaves them alone.
     ClipOver(f64),
+    /// Returns none if their norm is over this.
+    SkipOver(f64),
     /// Returns none for a batch with an item that is a multiple of this.
     DropAt(usize),
 }
@@ -78,6 +80,8 @@ pub struct Setup {
     pub patience: usize,
     pub valid_items: usize,
     pub saves_steps: bool,
+    /// Whether the first run has one rank, and so leaves the loader as it is.
+    pub began_alone: bool,
 }
 
 impl Default for Setup {
@@ -99,6 +103,7 @@ impl Default for Setup {
             patience: 9,
             valid_items: 5,
             saves_steps: false,
+            began_alone: false,
         }
     }
 }
@@ -158,10 +163,12 @@ impl TrainStep for Editor {
         let mut output = TrainStep::step(&self.inner, examples);
         match self.edit {
             Edit::Clamp => self.apply(&mut output.grads, |it| it.clamp(-0.1, 0.1)),
-            Edit::ClipOver(limit) => {
+            Edit::ClipOver(limit) | Edit::SkipOver(limit) => {
                 let all = gradients(self, &output.grads).into_values().flatten();
                 let norm = all.map(|it| it * it).sum::<f64>().sqrt();
-                if norm > limit {
+                if norm > limit && self.edit == Edit::SkipOver(limit) {
+                    output.grads = GradientsParams::new();
+                } else if norm > limit {
                     self.apply(&mut output.grads, |it| it * (limit / norm));
                 }
             }
@@ -325,8 +332,9 @@ impl Setup {
             training = training.with_sharding(Sharding::AlreadySharded);
         }
         // Such loaders cannot give a step's batches again.
-        let passes = matches!(self.source, Source::OwnShards | Source::Stream(_));
-        if passes && matches!(self.edit, Edit::ClipOver(_)) {
+        let passes = matches!(self.source, Source::OwnShards | Source::Stream(_))
+            || run > 0 && self.began_alone;
+        if passes && matches!(self.edit, Edit::ClipOver(_) | Edit::SkipOver(_)) {
             training = training.sync_every_micro_batch();
         }
         let result = training

@@ -1,13 +1,15 @@
 //! Batch norm decides how a Burn loader is shared out. Ours is known by its type, not its name.
 
+use burn::data::dataloader::DataLoaderBuilder;
 use burn::module::ModuleDisplay;
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::prelude::*;
 use burn::train::{ClassificationOutput, InferenceStep, TrainOutput, TrainStep};
 use burn_ddp::ProcessGroup;
 
-use crate::common::models::{Examples, loader};
+use crate::common::models::{ExampleBatcher, Examples, dataset, loader};
 use crate::common::{Job, device};
+use crate::loaders::by_class;
 use crate::models::Spy;
 use crate::{Model, across, in_folder, sgd, trained, training};
 
@@ -56,16 +58,23 @@ fn with_norms(group: &ProcessGroup, has_namesake: bool) -> WithNorms {
 #[test]
 fn only_our_own_sync_batch_norm_needs_no_mixed_batches() {
     let job = Job::new();
-    let are_warned = [false, true].map(|has_namesake| {
+    let are_mixed = [false, true].map(|has_namesake| {
         let folder = job.folder().join(has_namesake.to_string());
         let endings = job.try_run(2, |group| {
-            let training = training(&folder, loader(0..8, 2), loader(0..4, 2));
+            let train = DataLoaderBuilder::new(ExampleBatcher)
+                .batch_size(32)
+                .shuffle(1);
+            let training = training(
+                &folder,
+                train.build(dataset(by_class(0..640))),
+                loader(0..4, 2),
+            );
             let learner = sgd(with_norms(&group, has_namesake));
             trained(across(&group, &folder, training).launch(learner));
         });
-        endings[0].output.contains("the model has batch norm")
+        endings[0].output.contains("`Sharding::Interleaved`")
     });
-    assert_eq!(are_warned, [false, true]);
+    assert_eq!(are_mixed, [false, true]);
 }
 
 #[test]

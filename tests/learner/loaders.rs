@@ -7,15 +7,18 @@ use std::time::Duration;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder, DataLoaderIterator};
 use burn::data::dataset::transform::{SamplerDataset, SamplerDatasetOptions};
+use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use burn_ddp::{SampledLoader, Sharding};
+use burn::train::{Learner, SupervisedTraining};
+use burn_ddp::{DdpConfig, Distributed, SampledLoader, Sharding};
 
 use crate::common::models::{ExampleBatcher, Examples, dataset, examples, loader};
-use crate::common::{Job, unanimous, weights};
+use crate::common::{Job, noise, unanimous, weights};
 use crate::models::{Noisy, Spy};
 use crate::scripted::Scripted;
-use crate::{Loader, across, in_folder, sgd, trained, training};
+use crate::user_metrics::WithOwnOutput;
+use crate::{Loader, across, in_folder, mlp, sgd, trained, training};
 
 fn sorted(mut items: Vec<usize>) -> Vec<usize> {
     items.sort();
@@ -32,31 +35,103 @@ impl Batcher<usize, Examples> for Slow {
     }
 }
 
+pub fn by_class(items: std::ops::Range<usize>) -> Vec<usize> {
+    let mut items = Vec::from_iter(items);
+    items.sort_by_key(|&item| noise(item as u64, 1)[0] > 0.0);
+    items
+}
+
 #[test]
-fn a_model_with_batch_norm_gets_each_item_once_whatever_the_workers_and_seeds() {
+fn each_item_is_used_once_and_sorted_data_keeps_its_mix_or_gets_a_warning() {
     let job = Job::new();
-    for (workers, seed_by_rank, how) in [(4, 0, "Blocks"), (0, 1, "Blocks"), (0, 0, "Interleaved")]
-    {
+    // Is it sorted, has the model batch norm, the workers, the seeds, checkpoints in mid-epoch.
+    for case @ (is_sorted, has_norm, workers, seeds, every, how, warning) in [
+        (false, true, 4, [0, 0], 0, "Blocks", ""),
+        (false, false, 0, [0, 1], 0, "Blocks", ""),
+        (true, true, 0, [0, 0], 5, "Interleaved", ""),
+        (true, false, 0, [0, 0], 5, "Interleaved", ""),
+        (true, false, 0, [0, 1], 0, "Slices", ""),
+        (true, false, 4, [0, 0], 0, "Slices", ""),
+        (true, true, 4, [0, 0], 5, "Slices", "BATCH NORM SEES ONLY"),
+        (true, false, 4, [0, 0], 5, "Blocks", "MAY LEARN MUCH WORSE"),
+    ] {
         let endings = job.try_run(2, |group| {
+            let items = if is_sorted {
+                by_class(0..1280)
+            } else {
+                Vec::from_iter(0..1280)
+            };
             let builder = DataLoaderBuilder::new(Slow)
-                .batch_size(16)
+                .batch_size(32)
                 .num_workers(workers);
-            let train = builder
-                .shuffle(seed_by_rank * group.rank() as u64)
-                .build(dataset(0..512));
-            let folder = job.folder().join(format!("{workers} {seed_by_rank}"));
-            let training = across(&group, &folder, training(&folder, train, loader(0..4, 2)));
-            let model = trained(training.launch(sgd(Noisy::new(0))));
-            model.batches.lock().unwrap().concat()
+            let train = builder.shuffle(seeds[group.rank()]).build(dataset(items));
+            let (folder, valid) = (
+                job.folder().join(format!("{case:?}").replace('"', "")),
+                loader(0..4, 2),
+            );
+            if has_norm {
+                let training = across(&group, &folder, training(&folder, train, valid));
+                let model = trained(training.checkpoint_every(every).launch(sgd(Noisy::new(0))));
+                return model.batches.lock().unwrap().concat();
+            }
+            let training = across(&group, &folder, training(&folder, train, valid));
+            trained(training.checkpoint_every(every).launch(sgd(Spy::new())))
+                .batches()
+                .concat()
         });
         let output = &endings[0].output;
         let items = endings
             .iter()
             .flat_map(|it| it.result.clone().expect(output));
-        assert_eq!(sorted(items.collect()), Vec::from_iter(0..512));
-        assert!(output.contains(&format!("`Sharding::{how}`")), "{output}");
-        assert_eq!(output.contains("the model has batch norm"), how == "Blocks");
+        assert_eq!(sorted(items.collect()), Vec::from_iter(0..1280));
+        assert!(
+            output.contains(&format!(". `Sharding::{how}`")),
+            "{case:?}: {output}"
+        );
+        assert!(output.contains(warning), "{case:?}: {output}");
+        assert_eq!(
+            output.contains("WARN"),
+            !warning.is_empty(),
+            "{case:?}: {output}"
+        );
     }
+}
+
+#[test]
+fn sorted_data_is_noticed_by_gradients_if_the_output_is_the_users_own() {
+    let job = Job::new();
+    for (items, how) in [
+        (by_class(0..1280), "Interleaved"),
+        (Vec::from_iter(0..1280), "Blocks"),
+    ] {
+        let folder = job.folder().join(how);
+        let endings = job.try_run(2, |group| {
+            let train = DataLoaderBuilder::new(ExampleBatcher)
+                .batch_size(32)
+                .shuffle(1);
+            let training =
+                SupervisedTraining::new(&folder, train.build(dataset(items)), loader(0..4, 2));
+            let learner =
+                Learner::new(WithOwnOutput { inner: mlp() }, SgdConfig::new().init(), 0.1);
+            trained(
+                training
+                    .distributed(&group, &folder, DdpConfig::new())
+                    .launch(learner),
+            );
+        });
+        let output = &endings[0].output;
+        assert!(output.contains(&format!(". `Sharding::{how}`")), "{output}");
+    }
+}
+
+#[test]
+fn sets_of_one_length_with_other_items_get_a_warning() {
+    let own = |rank: usize| loader(1000 * rank..1000 * rank + 400, 8);
+    let (output, _) = outcome(&Job::new(), "", Sharding::Auto, own);
+    assert!(
+        output.contains("SOME ITEMS ARE NEVER TRAINED ON"),
+        "{output}"
+    );
 }
 
 #[test]
@@ -143,6 +218,14 @@ fn an_epoch_with_no_step_and_streams_that_differ_are_errors() {
     };
     let (_, results) = outcome(&job, "streams", Sharding::Auto, stream);
     assert_all_fail_with(&results, "`Sharding::AlreadySharded`");
+    let cut = |rank: usize| {
+        let batches = Vec::from_iter(Vec::from_iter(0..16).chunks([4, 2][rank]).map(Vec::from));
+        Scripted::stream(ExampleBatcher, batches, 0)
+    };
+    assert_all_fail_with(
+        &outcome(&job, "cuts", Sharding::Auto, cut).1,
+        "one batch size",
+    );
     let (_, results) = outcome(&job, "own streams", Sharding::AlreadySharded, stream);
     assert_eq!(results, [Ok(vec![0, 1, 2, 3]), Ok(vec![0, 1, 2, 3, 4])]);
 }
@@ -168,6 +251,21 @@ fn identical_batches_are_found_in_spite_of_dropout() {
             "{output}"
         );
     }
+    let folder = job.folder().join("sampled");
+    let errors = job.run(2, |group| {
+        let draws = SamplerDataset::new(
+            dataset(0..1000),
+            SamplerDatasetOptions::from(200).with_seed(0),
+        );
+        let train = SampledLoader::new(draws, ExampleBatcher, 4, 0).build(&group);
+        let training = training(&folder, train, loader(0..4, 2)).grads_accumulation(2);
+        Err(across(&group, &folder, training)
+            .launch(sgd(mlp()))
+            .error
+            .unwrap()
+            .to_string())
+    });
+    assert_all_fail_with(&errors, "ignores its index");
     for (name, sharding, items) in [
         ("whole", Sharding::AlreadySharded, Vec::from_iter(0..8)),
         ("constant", Sharding::Auto, vec![5; 8]),
@@ -199,6 +297,7 @@ impl DataLoader<Examples> for Wrapper {
     }
 
     fn slice(&self, start: usize, end: usize) -> Loader {
+        assert_ne!(self.1, 33, "this one cannot be sliced");
         Arc::new(Self(self.0.slice(start, end), end - start))
     }
 }
@@ -206,7 +305,7 @@ impl DataLoader<Examples> for Wrapper {
 #[test]
 fn a_loader_of_the_users_own_gives_each_item_once_whatever_length_it_claims() {
     let job = Job::new();
-    for (claimed, workers) in [(32, 3), (16, 0), (40, 0)] {
+    for (claimed, workers) in [(32, 3), (16, 0), (40, 0), (33, 0)] {
         let inner = DataLoaderBuilder::new(Slow)
             .batch_size(4)
             .shuffle(1)
@@ -225,7 +324,9 @@ struct Augmenting;
 impl Batcher<usize, Examples> for Augmenting {
     fn batch(&self, items: Vec<usize>, device: &Device) -> Examples {
         let mut batch = Slow.batch(items, device);
-        batch.inputs = batch.inputs.clone() + batch.inputs.random_like(Distribution::Default);
+        if batch.items.iter().any(|item| item % 7 == 0) {
+            batch.inputs = batch.inputs.clone() + batch.inputs.random_like(Distribution::Default);
+        }
         batch
     }
 }
@@ -270,13 +371,13 @@ fn random_augmentation_with_workers_repeats_on_a_rerun_and_after_a_resume() {
             });
             let output = endings[0].output.clone();
             assert!(
-                !job.is_test() || output.contains("the workers are unused"),
+                name == "broken" || output.contains("the workers are unused"),
                 "{output}"
             );
             unanimous(endings.into_iter().map(|it| it.result.unwrap()).collect())
         };
         let whole = run("whole", usize::MAX);
-        assert_ne!(run("broken", 4), whole);
+        assert_ne!(run("broken", 8), whole);
         assert_eq!(run("broken", usize::MAX), whole);
     }
 }

@@ -223,3 +223,15 @@ fn error_rates_with_padding_equal_plain_burns() {
         assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
     }
 }
+
+#[test]
+fn each_validation_item_counts_once_when_the_ranks_batch_sizes_differ() {
+    for sizes in [[4, 2], [2, 8]] {
+        let (seen, _) = in_folder(2, move |group, folder| {
+            let training = training(folder, loader(0..4, 2), loader(0..10, sizes[group.rank()]));
+            let model = trained(across(group, folder, training).launch(sgd(Spy::new())));
+            model.validated.lock().unwrap().concat()
+        });
+        assert_eq!(seen.concat(), Vec::from_iter(0..10));
+    }
+}

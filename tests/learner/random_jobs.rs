@@ -111,6 +111,7 @@ fn edit() -> impl Strategy<Value = Edit> {
         Just(Edit::None),
         Just(Edit::Clamp),
         (0.5..3.0).prop_map(Edit::ClipOver),
+        (0.8..3.0).prop_map(Edit::SkipOver),
         (3..20_usize).prop_map(Edit::DropAt),
     ]
 }
@@ -124,7 +125,7 @@ prop_compose! {
     ) -> Setup {
         Setup {
             source, items, is_sorted, batch_size, accumulation, is_weighted, edit, has_rankings,
-            declares_merge, epochs, patience, valid_items, saves_steps,
+            declares_merge, epochs, patience, valid_items, saves_steps, began_alone: false,
         }
     }
 }
@@ -145,6 +146,7 @@ proptest! {
         mut stop in proptest::option::of((1..8_usize, 1..=4_usize)),
     ) {
         setup.saves_steps |= stop.is_some();
+        setup.began_alone = ranks == 1;
         // Shards belong to their ranks. And an order that one rank had alone cannot be shared by
         // ranks with other seeds, as the resumed run warns.
         let by_rank = matches!(setup.source, Source::Burn { seed: Seed::ByRank, .. });

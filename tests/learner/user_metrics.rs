@@ -153,7 +153,7 @@ fn an_unknown_metric_on_an_unknown_output_is_exact_or_says_that_it_is_not() {
     let warnings = [
         "send each other",
         "validates alone",
-        "`Worst` covers 6",
+        "covers 6 of 18",
         "do not follow",
     ];
     let cases = [

@@ -117,3 +117,18 @@ fn a_sigterm_after_the_last_step_ends_the_process_once_the_wrapper_is_gone() {
     assert!(endings[0].result.is_none());
     assert!(endings[0].output.contains("a signal came after the last"));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_signal_that_comes_when_the_ranks_have_already_stopped_does_not_end_the_process() {
+    Job::new().run(2, |group| {
+        let model = burn::nn::LinearConfig::new(1, 1).init(&group.device().autodiff());
+        let (mut ddp, mut model) = Ddp::new(&group, model, DdpConfig::new()).unwrap();
+        // SAFETY: no memory is involved. The handler has run when this returns.
+        let signal = |rank| (group.rank() == rank).then(|| unsafe { libc::raise(libc::SIGTERM) });
+        signal(1);
+        let stop = ddp.step(&mut model, |_| Default::default()).unwrap_err();
+        assert!(matches!(stop, burn_ddp::Error::Stopped { rank: 1, .. }));
+        signal(0);
+    });
+}

@@ -116,18 +116,19 @@ impl<O: 'static> Courier<O> {
         all.iter().find_map(|it| it.downcast_ref().copied())
     }
 
+    pub(super) fn pack(self, output: &O) -> Result<Vec<TensorData>> {
+        let failed =
+            |error| Error::Device(format!("cannot copy an output from its device: {error}"));
+        (self.to_data)(output).map_err(failed)
+    }
+
     /// Every rank's outputs, by rank. Each has its number of items. Every rank makes this call.
     pub(super) fn exchange<'a>(
         self,
         group: &ProcessGroup,
         own: impl Iterator<Item = (&'a O, usize)>,
     ) -> Result<Vec<Vec<Parcel>>> {
-        let pack = |(output, items)| {
-            let data = (self.to_data)(output).map_err(|error| {
-                Error::Device(format!("cannot copy an output from its device: {error}"))
-            })?;
-            Ok(Parcel { data, items })
-        };
+        let pack = |(output, items)| self.pack(output).map(|data| Parcel { data, items });
         let own = group.report(own.map(pack).collect::<Result<Vec<_>>>())?;
         gather(group.host(), "outputs for the metrics", &own)
     }

@@ -6,7 +6,7 @@
 use burn::train::metric::store::Split;
 use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingComponents, ValidLoader};
 
-use super::data::{Batches, DataSplit, Loaders, Wish, ensure_one_stream};
+use super::data::{Batches, DataSplit, Loaders, Wish};
 use super::events::Events;
 use super::review::Review;
 use super::roll_call::RollCall;
@@ -136,6 +136,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 (self.saver).begin(&mut self.trainer, &mut self.events, &self.settings.start)?;
         }
         self.saver.settle(&self.group, self.position)?;
+        self.trainer.agree_on_the_habit()?;
         let model = self.trainer.learner.model();
         self.loaders.dealing = self.saver.dealing;
         let data = self.loaders.split(self.position, &model)?;
@@ -205,7 +206,7 @@ impl<M: LearnerModel> Run<'_, M> {
             .share(data, self.position, self.saver.own_items);
         let mut share = self.group.report(share)?;
         self.saver.dealing = self.loaders.dealing;
-        let mut batches = share.batches(&self.trainer.stepper.device);
+        let mut batches = self.loaders.batches(&mut share);
         let every = self.settings.checkpoint_every;
         (self.events).begin_training((self.position, data.train_items), every > 0)?;
         let mut is_checkpoint_due = false;
@@ -272,8 +273,8 @@ impl<M: LearnerModel> Run<'_, M> {
         batches: &mut Batches<<M as TrainStep>::Input>,
         data: DataSplit,
     ) -> Result<bool> {
-        let sizes = (own.first().map_or(0, |it| it.1), self.accumulation);
-        (self.loaders).announce(batches, sizes, || self.trainer.learner.model())?;
+        (self.loaders).announce(own.first().map_or(0, |it| it.1), self.accumulation)?;
+        self.loaders.watch(batches);
         let own = (own, batches.can_rewind());
         let spare = || batches.spare().or_else(|| self.loaders.train.spare());
         let Some(taken) = self.trainer.step(own, roll_call, spare)? else {
@@ -297,7 +298,7 @@ impl<M: LearnerModel> Run<'_, M> {
     }
 
     fn end_training_split(&mut self, batches: &Batches<<M as TrainStep>::Input>) -> Result<()> {
-        ensure_one_stream(&self.group, Some(batches), false)?;
+        self.loaders.end_epoch(batches)?;
         if self.position.item == 0 {
             return Err(Error::Mismatch(format!(
                 "epoch {} has no step, because no rank's training loader gave a batch: check the \
@@ -385,6 +386,7 @@ impl<M: LearnerModel> Run<'_, M> {
     /// Returns whether it is a failure.
     fn share_reason_to_stop(&mut self) -> Result<bool> {
         self.saver.settle(&self.group, self.position)?;
+        self.trainer.stepper.answer_signals();
         share_reason_to_stop(&self.group, self.events.interrupter)
     }
 
@@ -426,7 +428,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 split_validation: self.split_validation,
                 dealing: self.saver.dealing,
                 rate,
-                syncs_each_micro_batch: self.trainer.syncs_each,
+                habit: self.trainer.habit,
                 ..RunState::default()
             }),
         };
@@ -454,7 +456,7 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         recorder.set_history(run.history);
         (self.position, self.split_validation) = (run.position, run.split_validation);
-        (self.saver.dealing, self.trainer.syncs_each) = (run.dealing, run.syncs_each_micro_batch);
+        (self.saver.dealing, self.trainer.habit) = (run.dealing, run.habit);
         self.trainer.adopted_rate = run.rate;
         self.saver.own_items = (run.position.item == 0).then_some(0);
         Ok(())

@@ -58,7 +58,7 @@ impl<'a> Saver<'a> {
         });
         trainer.mark_synced()?;
         trainer.adopted_rate = run.rate;
-        trainer.syncs_each |= run.syncs_each_micro_batch;
+        trainer.habit = trainer.habit.max(run.habit);
         (self.dealing, events.earlier_outputs) = (run.dealing, run.outputs);
         let group = &trainer.stepper.group;
         self.outputs.recorder.set_history(run.history);
@@ -159,7 +159,7 @@ impl<'a> Saver<'a> {
             items_by_rank: items.into_iter().collect::<Option<_>>().unwrap_or_default(),
             dealing: self.dealing,
             rate: Some(trainer.rate().base()),
-            syncs_each_micro_batch: trainer.syncs_each,
+            habit: trainer.habit,
             outputs: events.outputs_so_far(),
             ..RunState::default()
         };

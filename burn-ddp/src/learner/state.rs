@@ -9,6 +9,7 @@ use super::data::Dealing;
 use super::metrics::{History, UnfinishedSplit};
 use super::outputs::Parcel;
 use super::records::records_of;
+use super::trainer::Habit;
 use crate::checkpoint::parts::{
     LEARNER, MODEL, OPTIMIZER, Parts, Record, SCHEDULER, Saveable, Sink, load_model,
     load_optimizer, load_scheduler, pieces, save_model, scheduler_record,
@@ -34,8 +35,7 @@ pub(super) struct RunState {
     pub(super) split_validation: bool,
     /// How the epoch under way is dealt out.
     pub(super) dealing: Option<Dealing>,
-    /// Whether the `TrainStep` has been seen to edit its gradients.
-    pub(super) syncs_each_micro_batch: bool,
+    pub(super) habit: Habit,
     /// The learning rate of the last step, which Burn does not save.
     pub(super) rate: Option<f64>,
     /// What follows is only in a checkpoint that was taken in mid-epoch.

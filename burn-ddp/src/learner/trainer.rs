@@ -5,13 +5,17 @@
 //! alone, one exchange for the step gives the same. So that is assumed, and watched: at the first
 //! edit, the step is undone and taken again.
 
+use std::sync::Once;
+
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::GradientsAccumulator;
 use burn::train::{Learner, LearnerModel, TrainStep};
+use serde::{Deserialize, Serialize};
 
 use super::Settings;
 use super::relay::Own;
 use super::roll_call::RollCall;
+use crate::comm::gather;
 use crate::params::{Inventory, Model, Versions};
 use crate::step::{MicroBatchKind, Stepper, Twins, View};
 use crate::support::warn;
@@ -20,15 +24,26 @@ use crate::{Batch, CurrentBatch, Result, ddp, elastic};
 /// One of this rank's micro-batches, and its number of items.
 pub(super) type OwnBatch<M> = (Batch<<M as TrainStep>::Input>, usize);
 
+/// What the `TrainStep` is known to do to its gradients. It is equal on all ranks. Checkpoints store
+/// it, so its names are a format.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Habit {
+    #[default]
+    Unknown,
+    LeavesThemAlone,
+    /// So each micro-batch has an exchange of its own.
+    Edits,
+}
+
 pub(super) struct Trainer<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
     pub(super) stepper: Stepper,
-    /// Whether each micro-batch has an exchange of its own. It is equal on all ranks.
-    pub(super) syncs_each: bool,
-    /// Whether a run's first micro-batch has one too, to see what the `TrainStep` does. That saves
-    /// taking the first step again, which only our own loader can do with the very same batches.
+    pub(super) habit: Habit,
+    /// Whether the first micro-batch on several ranks is exchanged apart, to see the habit. That
+    /// saves taking a step again, which only our own loader can do with the very same batches.
     pub(super) tries_first: bool,
     accumulates: bool,
+    notice_of_a_skip: Once,
     /// That of the last step, if another process took it.
     pub(super) adopted_rate: Option<f64>,
 }
@@ -56,8 +71,13 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         let mut trainer = Self {
             stepper: group.report(ddp::start(group, model, config, hook))?,
             learner,
-            syncs_each: settings.syncs_each_micro_batch,
+            habit: if settings.syncs_each_micro_batch {
+                Habit::Edits
+            } else {
+                Habit::Unknown
+            },
             tries_first: true,
+            notice_of_a_skip: Once::new(),
             adopted_rate: None,
             accumulates: accumulation > 1,
         };
@@ -94,6 +114,15 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         }))
     }
 
+    /// A failure can strike when only some ranks have heard of an edit. Every rank makes this call.
+    pub(super) fn agree_on_the_habit(&mut self) -> Result<()> {
+        if self.stepper.group.host().min_ranks().is_some() {
+            let all = gather(self.stepper.group.host(), "edits so far", &self.habit)?;
+            self.habit = all.into_iter().fold(self.habit, Habit::max);
+        }
+        Ok(())
+    }
+
     /// The learning rate of the last step.
     pub(super) fn rate(&self) -> ModuleLearningRate {
         (self.adopted_rate).map_or_else(|| self.learner.lr_current(), Into::into)
@@ -119,11 +148,9 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
             let batch = batch.unwrap_or_else(replay);
             let (weight, is_last) = (batch.weight(), index + 1 == totals.len());
-            let is_first_of_run = index == 0 && self.stepper.progress.steps == 0;
-            let is_apart = self.syncs_each
-                || is_first_of_run && self.tries_first
-                || is_last
-                || group.world_size() == 1;
+            let is_alone = group.world_size() == 1;
+            let is_tried = self.tries_first && self.habit == Habit::Unknown;
+            let is_apart = self.habit == Habit::Edits || is_tried || is_last || is_alone;
             if !is_apart {
                 waiting_since.get_or_insert(index);
             }
@@ -132,7 +159,9 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                 openings: roll_call.openings.clone(),
             };
             let kind = match waiting_since {
-                None if self.accumulates && !self.syncs_each => (last(1.0), View::Average),
+                None if self.accumulates && self.habit != Habit::Edits => {
+                    (last(1.0), View::Average)
+                }
                 None => (last(1.0), View::Loop),
                 Some(_) if !is_last => (MicroBatchKind::Earlier, View::Own),
                 Some(first) => {
@@ -140,7 +169,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                     (last(counted.count() as f64), View::Own)
                 }
             };
-            let view = kind.1;
+            let (view, mut returned_none) = (kind.1, false);
             let batch = batch.weighed_by(|_| weight / total.weight);
             let (gradients, findings) =
                 self.stepper
@@ -152,13 +181,27 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                             weight,
                             leads: total.first_rank == group.rank(),
                         }));
+                        returned_none = output.grads.is_empty();
                         output.grads
                     })?;
-            taken.twins = taken.twins.or(findings.twins.filter(|_| is_first_of_run));
+            if returned_none && !findings.dropped && weight > 0.0 && total.weight > weight {
+                self.notice_of_a_skip
+                    .call_once(|| warn_of_a_skip(group.rank()));
+            }
+            // The first exchange of a run is the one whose ranks drew the same random numbers.
+            taken.twins = taken
+                .twins
+                .or(findings.twins.filter(|_| index == 0 || !self.tries_first));
 
-            let edits =
-                findings.replaced || findings.dropped && is_first_of_run && view == View::Average;
-            if edits && !std::mem::replace(&mut self.syncs_each, true) {
+            let found =
+                match findings.replaced || findings.dropped && is_tried && view == View::Average {
+                    _ if is_alone => Habit::Unknown,
+                    true => Habit::Edits,
+                    false => Habit::LeavesThemAlone,
+                };
+            let known = self.habit;
+            self.habit = known.max(found);
+            if found == Habit::Edits && known != Habit::Edits {
                 self.tell_of_edits(view == View::Own && !can_be_reloaded);
                 if view == View::Own && can_be_reloaded {
                     self.stepper.roll_back(model);
@@ -179,7 +222,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                 .to_owned();
         if is_too_late {
             message += &format!(
-                ". Step {} has edited each rank's own gradients and not their average, and this \
+                ". Step {} has edited or dropped each rank's own gradients and not their average, and this \
                  loader cannot give its batches again: to be exact from the start, call \
                  `sync_every_micro_batch`",
                 self.stepper.progress.steps + 1
@@ -216,4 +259,13 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         }
         Ok(())
     }
+}
+
+/// Whether plain Burn would skip the union of the batches depends on why this one was skipped.
+fn warn_of_a_skip(rank: usize) {
+    warn(&format!(
+        "rank {rank}: the `TrainStep` returned no gradients and did not call `backward()`, so its \
+         batch counts as zeros and the other ranks' are still used. To skip a batch on all ranks, \
+         call `backward()` first"
+    ));
 }

@@ -2,6 +2,7 @@
 
 use burn::backend::DispatchTensor;
 use burn::optim::GradientsParams;
+use burn::prelude::*;
 
 use crate::params::{Changes, Inventory};
 use crate::tensor::are_clones;
@@ -31,6 +32,14 @@ impl View {
     }
 }
 
+/// A gradient as backward gave it.
+#[derive(Clone)]
+pub(super) struct Given {
+    pub(super) flat: Tensor<1>,
+    /// The very tensor that the closure found.
+    pub(super) shaped: DispatchTensor,
+}
+
 pub(super) struct Edits {
     /// The entries that had a gradient, which the closure did not return.
     pub(super) dropped: Changes,
@@ -49,7 +58,7 @@ impl Edits {
     /// By entry, `got_gradient` says whether backward gave one, and `given` has it if it was kept.
     pub(super) fn find(
         inventory: &Inventory,
-        (got_gradient, given): (&[bool], &[Option<DispatchTensor>]),
+        (got_gradient, given): (&[bool], &[Option<Given>]),
         returned: &GradientsParams,
     ) -> Self {
         let mut edits = Self::none(inventory);
@@ -58,7 +67,9 @@ impl Edits {
         for (index, entry) in inventory.leaves() {
             match (entry.tensor.gradient(returned, entry.id), &given[index]) {
                 (None, _) => (edits.dropped).insert_if(index, got_gradient[index] || dropped_all),
-                (Some(found), Some(given)) => edits.has_replaced |= !are_clones(&found, given),
+                (Some(found), Some(given)) => {
+                    edits.has_replaced |= !are_clones(&found, &given.shaped)
+                }
                 (Some(_), None) => edits.has_replaced = true,
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use burn::prelude::*;
+use burn::tensor::DType;
 
 use super::accumulated::{Accumulated, WeightedSums};
 use super::announcements::{Announcement, Announcements};
@@ -122,11 +123,13 @@ impl Exchange {
         for index in self.launched.len()..count {
             let (bucket, entries) = (&plan.buckets[index], &step.inventory.entries);
             let dtype = entries[bucket.entries[0]].dtype;
+            let is_wide = dtype == DType::F16 && plan.bucketing.widens_f16;
             let gradients = bucket.entries.iter().map(|&entry| {
                 let own = self.own_mean(step, entry, take(entry));
-                own.map_or_else(|| entries[entry].zeros(), |own| cast(own, dtype))
+                let own = own.unwrap_or_else(|| entries[entry].zeros());
+                cast(own, if is_wide { DType::F32 } else { dtype })
             });
-            let tensor = plan.bucketing.packing.pack(gradients);
+            let tensor = plan.bucketing.packing.pack_like(gradients, Some(dtype));
             if index == 0 && self.backward == 0 && twins::are_sought(step) {
                 // Before anything is sent, so that a GPU does not wait for other ranks here.
                 reducer.sketch = Sketch::of([tensor.clone()])?;

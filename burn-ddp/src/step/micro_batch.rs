@@ -4,19 +4,19 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use burn::backend::DispatchTensor;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
 use super::accumulated::Accumulated;
 use super::closing::Closing;
-use super::edits::Edits;
+use super::edits::{Edits, Given};
 use super::exchange::{Exchange, Reducer};
 use super::{Gradients, View};
 use crate::params::Inventory;
 use crate::support::warn;
 use crate::tape::{Backward, Listener, Recording};
 use crate::telemetry::{Activity, Meter};
+use crate::tensor::widen;
 use crate::{Error, ProcessGroup, ReduceOp, Result};
 
 pub(super) struct MicroBatch {
@@ -33,7 +33,7 @@ pub(super) struct MicroBatch {
     /// By entry, whether its gradient may have grown after the end of a backward's taps.
     bypassed: Vec<bool>,
     /// By entry, what the last backward gave to the closure, if edits are reported.
-    given: Vec<Option<DispatchTensor>>,
+    given: Vec<Option<Given>>,
     /// Under `View::Own`: this rank's gradients that have left in buckets, and the step's averages.
     own: Gradients,
     averages: Gradients,
@@ -91,8 +91,9 @@ impl Listener for MicroBatch {
             self.bypassed[entry] |= bypassed[entry];
             if let Some(gradient) = gradient {
                 self.got_gradient[entry] = true;
-                self.given[entry] =
-                    (backward.give(entry, gradient)).filter(|_| self.view != View::Loop);
+                let flat = (self.view != View::Loop).then(|| gradient.clone());
+                let both = flat.zip(backward.give(entry, gradient));
+                self.given[entry] = both.map(|(flat, shaped)| Given { flat, shaped });
             }
         }
         self.backwards += 1;
@@ -290,6 +291,16 @@ impl MicroBatch {
         }
         let given = std::mem::take(&mut self.given);
         let mut edits = Edits::find(&self.inventory, (&self.got_gradient, &given), returned);
+        // If its gradients are not finite, neither is the average. Otherwise the closure may have
+        // judged them by values that the average does not have.
+        if self.view.is_own() && !edits.dropped.is_empty() {
+            let given = given.into_iter().flatten();
+            let sums = given
+                .map(|it| widen(it.flat).sum())
+                .reduce(|a, b| a.clone() + b.cast(a.dtype()));
+            edits.has_replaced |=
+                sums.is_some_and(|it| it.try_into_scalar::<f64>().is_ok_and(f64::is_finite));
+        }
         // The closure has chosen among the gradients of several, or combined them.
         edits.has_replaced |= self.backwards > 1;
         edits.has_replaced &= self.view != View::Loop;

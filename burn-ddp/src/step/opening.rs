@@ -72,6 +72,7 @@ pub(super) fn open<T>(
     let first_with = |flag: fn(&Opening) -> u8| all.iter().position(|rank| flag(rank) == 1);
 
     if let Some(rank) = first_with(|rank| rank.got_signal) {
+        stepper.answer_signals();
         return Err(Error::Stopped { rank });
     }
     if first_with(|rank| rank.sees_joiner).is_some() {

@@ -19,6 +19,9 @@ use crate::{Error, ReduceOp, Result};
 pub(crate) struct Bucketing {
     pub(crate) bytes: usize,
     pub(crate) packing: Packing,
+    /// Whether f16 gradients are packed as f32. In f16, small ones would vanish if scaled before
+    /// the sum, and large ones overflow if after.
+    pub(crate) widens_f16: bool,
 }
 
 /// The entries that have gradients, in the order in which backward is expected to make them.

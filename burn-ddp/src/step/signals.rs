@@ -67,6 +67,10 @@ impl SignalWatch {
         HANDLERS.was_heard.fetch_or(requested, SeqCst);
         requested
     }
+
+    pub(super) fn answer(&self) {
+        HANDLERS.was_heard.store(true, SeqCst);
+    }
 }
 
 impl Drop for SignalWatch {

@@ -198,6 +198,7 @@ impl Stepper {
                     let returned = leaves.filter(|(index, _)| !edits.dropped.contains(*index));
                     accumulated.end_micro_batch(returned, &mut gradients, weight);
                     findings.replaced = edits.has_replaced;
+                    findings.dropped = !edits.dropped.is_empty();
                 }
                 kept = Some(accumulated);
             }
@@ -327,6 +328,11 @@ impl Stepper {
 
     pub(crate) fn got_signal(&self) -> bool {
         (self.signals.as_ref()).is_some_and(SignalWatch::stop_requested)
+    }
+
+    /// Notes that the ranks are stopping, so that a signal which comes late needs no answer.
+    pub(crate) fn answer_signals(&self) {
+        self.signals.iter().for_each(SignalWatch::answer);
     }
 
     /// What draws numbers between two steps, such as a batcher, then does so alike after a resume.

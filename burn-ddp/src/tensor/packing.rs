@@ -46,12 +46,24 @@ impl Packing {
 
     /// Takes one or more tensors of one type. A single one is not copied.
     pub(crate) fn pack(self, tensors: impl Iterator<Item = Tensor<1>>) -> Tensor<1> {
+        self.pack_like(tensors, None)
+    }
+
+    /// Lays them out as tensors of type `like` would lie, if that is given.
+    pub(crate) fn pack_like(
+        self,
+        tensors: impl Iterator<Item = Tensor<1>>,
+        like: Option<DType>,
+    ) -> Tensor<1> {
         let tensors = match <[_; 1]>::try_from(tensors.collect::<Vec<_>>()) {
             Ok([only]) => return only,
             Err(tensors) => tensors,
         };
         let (device, dtype) = (tensors[0].device(), tensors[0].dtype());
-        let ranges = self.ranges(dtype, tensors.iter().map(|tensor| tensor.dims()[0]));
+        let ranges = self.ranges(
+            like.unwrap_or(dtype),
+            tensors.iter().map(|tensor| tensor.dims()[0]),
+        );
         #[cfg(feature = "cubecl")]
         if super::cube::can_pack(&device, &ranges) {
             return super::cube::pack(tensors, ranges);

@@ -9,7 +9,11 @@ use burn::tensor::{DType, Distribution};
 
 use super::source::Loader;
 use crate::data::{Load, Loaded, Prefetch, data_error};
+use crate::support::mix;
 use crate::tensor::read;
+
+/// So many of a run's batches are watched for draws, and then the first of each epoch.
+const WATCHED_BATCHES: usize = 32;
 
 /// What one rank has left to do in an epoch.
 pub(in crate::learner) enum Share<O> {
@@ -36,15 +40,25 @@ pub(in crate::learner) struct Loading<'a, O> {
     prefetch: Prefetch<'a, O>,
     /// The workers that have yet to start, and the device whose random stream they would share.
     waiting: Option<(usize, Device)>,
-    draws_numbers: bool,
+    draws: Draws,
     /// Those since the last [`Batches::keep_from_here`], and how many of them are to come again.
     recent: (VecDeque<Load<O>>, usize),
+}
+
+/// What is known of whether loading draws from the device's random stream.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::learner) enum Draws {
+    /// So many batches have been watched, and have not.
+    NotSoFar(usize),
+    Yes,
 }
 
 pub(in crate::learner) struct Passing<'a, O> {
     pass: &'a Pass<O>,
     batches: Box<dyn Iterator<Item = Loaded<O>> + 'a>,
     items_read: usize,
+    /// A hash of the sizes of the batches that were read.
+    cuts: u64,
     dealt: usize,
     /// The last batch that was another rank's.
     passed_over: Option<O>,
@@ -77,6 +91,7 @@ impl<O: Send + 'static> Pass<O> {
             pass: self,
             batches: Box::new(counted(&*self.loader)),
             items_read: 0,
+            cuts: 0,
             dealt: 0,
             passed_over: None,
         })
@@ -84,13 +99,14 @@ impl<O: Send + 'static> Pass<O> {
 }
 
 impl<O: Send + 'static> Share<O> {
-    pub(in crate::learner) fn batches(&mut self, device: &Device) -> Batches<'_, O> {
+    pub(in crate::learner) fn batches(&mut self, device: &Device, draws: Draws) -> Batches<'_, O> {
         match self {
             Self::Pass(pass) => pass.batches(),
             Self::Loads(loads, workers) => Batches::Loads(Loading {
                 prefetch: Prefetch::new(loads),
-                waiting: (*workers > 0).then(|| (*workers, device.clone().inner())),
-                draws_numbers: false,
+                waiting: (*workers > 0 && draws != Draws::Yes)
+                    .then(|| (*workers, device.clone().inner())),
+                draws,
                 recent: Default::default(),
             }),
         }
@@ -131,15 +147,18 @@ impl<O: Send + 'static> Batches<'_, O> {
         }
     }
 
-    /// Whether workers were left unused, because loading draws from the device's random stream.
-    pub(in crate::learner) fn draws_numbers(&self) -> bool {
-        matches!(self, Self::Loads(it) if it.draws_numbers)
+    pub(in crate::learner) fn draws(&self) -> Option<Draws> {
+        match self {
+            Self::Loads(loading) => Some(loading.draws),
+            Self::Pass(_) => None,
+        }
     }
 
-    /// How far a pass that all ranks make alike has come, counting the others' batches too.
-    pub(in crate::learner) fn common_items(&self) -> Option<usize> {
+    /// How far a pass that all ranks make alike has come, counting the others' batches too, and a
+    /// hash of how it was cut.
+    pub(in crate::learner) fn common_items(&self) -> Option<(usize, u64)> {
         match self {
-            Self::Pass(it) if it.pass.interleave.1 > 1 => Some(it.items_read),
+            Self::Pass(it) if it.pass.interleave.1 > 1 => Some((it.items_read, it.cuts)),
             _ => None,
         }
     }
@@ -160,20 +179,25 @@ impl<O: Send + 'static> Loading<'_, O> {
             *again -= 1;
             return Some(recent[recent.len() - 1 - *again]());
         }
-        let Some((workers, device)) = self.waiting.take() else {
+        let (Some((workers, device)), Draws::NotSoFar(watched)) = (self.waiting.take(), self.draws)
+        else {
             return self.fetch();
         };
         // A device has one random stream, and threads that share it get other numbers in each run.
-        // So workers start only if the first batch leaves the stream alone.
+        // So workers start only once some batches have left the stream alone.
         let untouched = draw(&device);
         reseed();
-        let first = self.fetch()?;
+        let batch = self.fetch()?;
         Some(untouched.and_then(|untouched| {
-            self.draws_numbers = draw(&device)? != untouched;
-            if !self.draws_numbers {
+            self.draws = Draws::NotSoFar(watched + 1);
+            if draw(&device)? != untouched {
+                self.draws = Draws::Yes;
+            } else if watched + 1 < WATCHED_BATCHES {
+                self.waiting = Some((workers, device));
+            } else {
                 self.prefetch.start_workers(workers);
             }
-            first
+            batch
         }))
     }
 
@@ -200,6 +224,7 @@ impl<O> Passing<'_, O> {
                 Err(error) => return Some(Err(error)),
             };
             self.items_read += items;
+            self.cuts = mix(&[self.cuts, items as u64]);
             if self.items_read - items >= self.pass.skipped_items {
                 self.dealt += 1;
                 if (self.dealt - 1) % seats == seat {

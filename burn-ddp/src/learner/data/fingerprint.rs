@@ -1,64 +1,85 @@
-//! Tells whether two batches are the same. They are opaque, so the model has to run on them.
+//! Sums a batch up in a few numbers. Batches are opaque, so the model has to run on them.
+//!
+//! All ranks draw the same random numbers meanwhile, and the model is left as it was.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 
-use burn::optim::GradientsParams;
+use burn::prelude::*;
 use burn::train::{InferenceStep, LearnerModel, TrainStep};
 
-use crate::params::{Inventory, Model, Versions};
+use crate::learner::outputs::Courier;
+use crate::params::{Inventory, Model};
+use crate::support::mix;
 use crate::tensor::Sketch;
 use crate::{CurrentBatch, ProcessGroup, Result};
 
-/// What the batch does to batch norm's statistics. Forward alone shows that, if the model's two
-/// steps take the same type.
-pub(super) fn by_batch_norm<M: LearnerModel>(
+/// So many values of the last layers' gradients tell enough.
+const GRADIENT_VALUES: usize = 1 << 18;
+
+type Input<M> = <M as TrainStep>::Input;
+
+/// Whether [`by_targets`] works: the model validates on the type that it trains on, and gives one
+/// of Burn's own outputs.
+pub(super) fn shows_targets<M: LearnerModel>() -> bool {
+    TypeId::of::<Input<M>>() == TypeId::of::<<M as InferenceStep>::Input>()
+        && Courier::<<M as InferenceStep>::Output>::built_in().is_some()
+}
+
+/// By how often each target is in the batch. Neither `model` nor the batch has autodiff.
+pub(super) fn by_targets<M: LearnerModel>(
     group: &ProcessGroup,
     model: &M,
-    load: impl FnOnce() -> Option<<M as TrainStep>::Input>,
+    load: impl FnOnce() -> Option<Input<M>>,
 ) -> Result<Sketch> {
-    of(group, model, load, |input| {
-        let mut input = Some(input);
-        let same_type = (&mut input as &mut dyn Any).downcast_mut();
-        if let Some(input) = same_type.and_then(Option::take) {
-            InferenceStep::step(model, input);
+    group.device().seed(0);
+    let mut input = load();
+    let input = (&mut input as &mut dyn Any).downcast_mut();
+    let (Some(input), Some(courier)) = (input.and_then(Option::take), Courier::built_in()) else {
+        return Ok(Sketch::default());
+    };
+    let output = CurrentBatch::during(0.0, || InferenceStep::step(model, input));
+    // Each of Burn's outputs has its targets third.
+    let Some(targets) = courier.pack(&output)?.into_iter().nth(2) else {
+        return Ok(Sketch::default());
+    };
+    let rows = targets.shape().first().map_or(1, |rows| (*rows).max(1));
+    let (columns, is_label) = (
+        (targets.num_elements() / rows).max(1),
+        !targets.dtype().is_float(),
+    );
+    let terms = targets.iter::<f64>().enumerate().map(|(index, value)| {
+        let column = (index % columns) as u64;
+        match is_label {
+            true => (mix(&[column, value as u64]), 1.0 / rows as f64),
+            false => (column, value / rows as f64),
         }
-        input.map_or_else(GradientsParams::new, |it| TrainStep::step(model, it).grads)
-    })
+    });
+    Ok(Sketch::of_terms(terms))
 }
 
 pub(super) fn by_gradients<M: LearnerModel>(
     group: &ProcessGroup,
     model: &M,
-    load: impl FnOnce() -> Option<<M as TrainStep>::Input>,
-) -> Result<Sketch> {
-    of(group, model, load, |it| TrainStep::step(model, it).grads)
-}
-
-/// Every rank draws the same random numbers meanwhile, and the model is left as it was.
-fn of<M: LearnerModel, I>(
-    group: &ProcessGroup,
-    model: &M,
-    load: impl FnOnce() -> Option<I>,
-    run: impl FnOnce(I) -> GradientsParams,
+    load: impl FnOnce() -> Option<Input<M>>,
 ) -> Result<Sketch> {
     let before = Inventory::of(model)?;
     group.device().seed(0);
     let Some(input) = load() else {
         return Ok(Sketch::default());
     };
-    let mut gradients = CurrentBatch::during(0.0, || run(input));
-    let after = Inventory::of(model)?;
+    let mut gradients = CurrentBatch::during(0.0, || TrainStep::step(model, input).grads);
     // Clones of a model share batch norm's statistics.
     Model::new(&mut model.clone()).restore_buffers(&before, |_| true);
 
-    let changes = Versions::of(&after)?.since(&Versions::of(&before)?);
-    let mut traces = Vec::new();
-    for (index, (old, new)) in before.entries.iter().zip(&after.entries).enumerate() {
-        if let Some(gradient) = new.tensor.remove_gradient(&mut gradients, new.id) {
-            traces.push(gradient);
-        } else if changes.contains(index) && new.dtype.is_float() && old.shape == new.shape {
-            traces.push(new.tensor.flat() - old.tensor.flat());
-        }
-    }
-    Sketch::of(traces)
+    let last_first = before
+        .entries
+        .iter()
+        .rev()
+        .filter(|it| it.trainable && it.len() > 0);
+    let found = last_first.filter_map(|it| it.tensor.remove_gradient(&mut gradients, it.id));
+    Sketch::of(found.scan(GRADIENT_VALUES, |room, gradient: Tensor<1>| {
+        let len = gradient.dims()[0].min(*room);
+        *room -= len;
+        (len > 0).then(|| gradient.narrow(0, 0, len))
+    }))
 }

@@ -6,8 +6,7 @@ mod notices;
 mod sharding;
 mod source;
 mod survey;
-
-use std::sync::Once;
+mod trial;
 
 use burn::prelude::*;
 use burn::train::{InferenceStep, LearnerModel, TrainLoader, TrainStep, ValidLoader};
@@ -18,15 +17,18 @@ pub use sharding::Sharding;
 pub(super) use sharding::{Dealing, Wish};
 pub(super) use source::{Loader, Source};
 
-use crate::comm::gather;
+use crate::comm::{gather, on_any_rank};
 use crate::data::DataOrder;
 use crate::elastic::Terms;
 use crate::nn::has_plain_batch_norm;
 use crate::step::Twins;
 use crate::support::{announce, warn};
 use crate::{Error, Position, ProcessGroup, Result, Sampler};
+use batches::Draws;
 use notices::Layout;
+use sharding::Chooser;
 use survey::{Kind, Survey};
+use trial::Trial;
 
 type Input<M> = <M as TrainStep>::Input;
 
@@ -36,13 +38,13 @@ pub(super) struct Loaders<M: LearnerModel> {
     /// That of the epoch under way, which a resumed run or a new generation must keep to.
     pub(super) dealing: Option<Dealing>,
     group: ProcessGroup,
-    wish: Wish,
+    chooser: Chooser,
     differ: LengthsDiffer,
     /// The last that the ranks agreed on.
     agreed: Option<DataSplit>,
     /// The generation whose start has been announced.
     announced: Option<u64>,
-    notice_of_draws: Once,
+    draws: Draws,
 }
 
 /// How the ranks of one generation share the data.
@@ -70,6 +72,7 @@ struct LoaderReport {
     train_items: usize,
     valid_items: usize,
     passes: usize,
+    trial: Option<Trial>,
     differ: LengthsDiffer,
 }
 
@@ -85,11 +88,11 @@ impl<M: LearnerModel> Loaders<M> {
             valid: Source::new(group, valid, device.inner()),
             dealing: None,
             group: group.clone(),
-            wish,
+            chooser: Chooser { wish, trial: None },
             differ: LengthsDiffer::default(),
             agreed: None,
             announced: None,
-            notice_of_draws: Once::new(),
+            draws: Draws::NotSoFar(0),
         }
     }
 
@@ -104,6 +107,7 @@ impl<M: LearnerModel> Loaders<M> {
             train_items: self.train.len(),
             valid_items: self.valid.len(),
             passes: self.train.passes().max(position.epoch),
+            trial: self.chooser.trial,
             differ: self.differ,
         };
         let all = gather(self.group.host(), "data sets", &own)?;
@@ -111,8 +115,9 @@ impl<M: LearnerModel> Loaders<M> {
             self.differ.train |= other.differ.train || other.train_items != own.train_items;
             self.differ.valid |= other.differ.valid || other.valid_items != own.valid_items;
         }
+        self.chooser.trial = all.iter().find_map(|rank| rank.trial);
         let has_no_sampler = all.iter().all(|rank| rank.sampler.is_none());
-        let is_sharded = match self.wish.sharding {
+        let is_sharded = match self.chooser.wish.sharding {
             Sharding::Auto => self.differ.train && has_no_sampler,
             chosen => chosen == Sharding::AlreadySharded,
         };
@@ -125,7 +130,7 @@ impl<M: LearnerModel> Loaders<M> {
         } else {
             ensure_same_training_data(&all)?;
             DataSplit {
-                dealing: sharding::choose(&self.group, &mut self.train, self.wish, model)?,
+                dealing: self.chooser.choose(&self.group, &mut self.train, model)?,
                 train_items: own.train_items,
                 valid_is_sharded: self.differ.valid,
             }
@@ -141,7 +146,7 @@ impl<M: LearnerModel> Loaders<M> {
     fn take_up_epoch(&mut self, chosen: Dealing, position: Position, model: &M) {
         let is_own = |it: &Dealing| it.sharding == Sharding::AlreadySharded;
         let kept = self.dealing.filter(|it| is_own(it) == is_own(&chosen));
-        let dealing = kept.unwrap_or_else(|| match self.wish.sharding {
+        let dealing = kept.unwrap_or_else(|| match self.chooser.wish.sharding {
             // A checkpoint that does not name its order has the one that was then the default.
             Sharding::Auto | Sharding::Blocks if !is_own(&chosen) => {
                 match has_plain_batch_norm(model) {
@@ -155,10 +160,7 @@ impl<M: LearnerModel> Loaders<M> {
         let is_exact = dealing.sharding == Sharding::Blocks
             || self.train.sampler().is_some() && !is_own(&dealing);
         if position.item > 0 && !is_exact {
-            self.warn(&notices::inexact_resume(
-                position.epoch + 1,
-                dealing.sharding,
-            ));
+            self.warn(&notices::inexact_resume(position.epoch + 1));
         }
     }
 
@@ -172,6 +174,31 @@ impl<M: LearnerModel> Loaders<M> {
         self.dealing.take_if(|_| position.item == 0);
         let dealing = *self.dealing.get_or_insert(data.dealing);
         self.train.share(dealing, position, own_items)
+    }
+
+    pub(super) fn batches<'a>(&self, share: &'a mut Share<Input<M>>) -> Batches<'a, Input<M>> {
+        share.batches(self.train.device(), self.draws)
+    }
+
+    /// Notes what this rank's `batches` have shown so far.
+    pub(super) fn watch(&mut self, batches: &Batches<Input<M>>) {
+        self.note_draws(batches.draws().unwrap_or(self.draws));
+    }
+
+    fn note_draws(&mut self, draws: Draws) {
+        if draws == Draws::Yes && self.draws != Draws::Yes {
+            self.warn(notices::DRAWS_NUMBERS);
+        }
+        self.draws = draws;
+    }
+
+    /// Learns from the ranks' `batches` of a whole epoch. Every rank makes this call.
+    pub(super) fn end_epoch(&mut self, batches: &Batches<Input<M>>) -> Result<()> {
+        if let Some(own) = batches.draws() {
+            let [any] = on_any_rank(self.group.host(), "random loading", [own == Draws::Yes])?;
+            self.note_draws(if any { Draws::Yes } else { own });
+        }
+        ensure_one_stream(&self.group, Some(batches), false)
     }
 
     /// What this rank validates on, if anything.
@@ -188,15 +215,7 @@ impl<M: LearnerModel> Loaders<M> {
 
     /// Says how the data is split, once in a generation. Every rank makes this call, with the
     /// items in its first batch and the number of micro-batches in a step.
-    pub(super) fn announce(
-        &mut self,
-        batches: &Batches<Input<M>>,
-        (items, accumulation): (usize, usize),
-        model: impl FnOnce() -> M,
-    ) -> Result<()> {
-        if batches.draws_numbers() {
-            (self.notice_of_draws).call_once(|| self.warn(notices::DRAWS_NUMBERS));
-        }
+    pub(super) fn announce(&mut self, items: usize, accumulation: usize) -> Result<()> {
         let generation = self.group.host().generation();
         let (Some(dealing), false) = (self.dealing, self.announced == Some(generation)) else {
             return Ok(());
@@ -226,21 +245,20 @@ impl<M: LearnerModel> Loaders<M> {
                 "{ranks} rank(s) on {:?} through `{}`, global batch {}, {}. {}",
                 self.group.device(),
                 self.group.transport().name(),
-                accumulation * sizes.iter().sum::<usize>(),
+                (accumulation * sizes.iter().sum::<usize>()).min(
+                    items
+                        .iter()
+                        .copied()
+                        .sum::<Option<_>>()
+                        .unwrap_or(usize::MAX)
+                ),
                 notices::list_items(&items),
-                layout.describe(ranks),
+                layout.describe(ranks, self.chooser.trial.is_some()),
             ));
         }
-        if is_first
-            && self.wish.sharding == Sharding::Auto
-            && layout.sharding == Some(Sharding::Blocks)
-        {
-            if self.train.kind() == Kind::Other {
-                self.warn(notices::READS_ALL_FIRST);
-            }
-            if has_plain_batch_norm(&model()) {
-                self.warn(notices::BATCH_NORM_ON_BLOCKS);
-            }
+        let was_surveyed = survey.is_some() && self.chooser.wish.sharding == Sharding::Auto;
+        if is_first && was_surveyed && layout.len.is_some() && self.train.kind() == Kind::Other {
+            self.warn(notices::READS_ALL_FIRST);
         }
         Ok(())
     }
@@ -271,9 +289,10 @@ impl<M: LearnerModel> Loaders<M> {
         }
         let cause = match self.dealing.map(|it| it.sharding) {
             Some(Sharding::AlreadySharded) => {
-                "their loaders hold the same data, and `Sharding::AlreadySharded` does not share it out"
+                "their loaders hold the same data, but count as already sharded, since they differ \
+                 in length or `with_sharding` says so"
             }
-            _ => "the data set has the same items at different indices, or ignores its index",
+            _ => "the data set has the same items at different indices, or makes them up by itself",
         };
         self.warn(&format!(
             "{fact}, to judge by their gradients. If that lasts, one of them adds nothing: {cause}"
@@ -327,9 +346,10 @@ pub(super) fn ensure_one_stream<O: Send + 'static>(
     let all = gather(group.host(), "items read", &(own, has_stopped))?;
     match all.iter().position(|other| other.0 != all[0].0) {
         Some(rank) if all.iter().all(|it| !it.1) => Err(Error::Mismatch(format!(
-            "the ranks took turns on what should be one stream, but rank 0's had {} items and rank \
-             {rank}'s {}: if each has data of its own, say `Sharding::AlreadySharded`",
-            all[0].0, all[rank].0
+            "the ranks took turns on what should be one stream, but rank 0's {} items and rank \
+             {rank}'s {} were not the same batches: give all one batch size, or if each has data \
+             of its own, say `Sharding::AlreadySharded`",
+            all[0].0.0, all[rank].0.0
         ))),
         _ => Ok(()),
     }

@@ -27,28 +27,27 @@ impl Layout {
         })
     }
 
-    /// With what it takes for granted, and what it costs.
-    pub(super) fn describe(self, ranks: usize) -> String {
-        let own_data = "if each rank has data of its own, say `Sharding::AlreadySharded`";
-        let mixing = format!("shuffle a set that is sorted by class once, or use {SAMPLED}");
-        match self.sharding {
-            None => format!("Items are dealt out by {SAMPLED}"),
-            Some(Sharding::AlreadySharded) => "Each rank has data of its own".into(),
-            Some(Sharding::Blocks) if ranks == 1 => {
-                format!("`Sharding::Blocks` makes each batch of neighbouring items: {mixing}")
+    /// With what it costs, and what it takes for granted unless a trial `has_checked` that.
+    pub(super) fn describe(self, ranks: usize, has_checked: bool) -> String {
+        let mut text = match self.sharding {
+            None => return format!("Items are dealt out by {SAMPLED}"),
+            Some(Sharding::AlreadySharded) => return "Each rank has data of its own".into(),
+            Some(Sharding::Blocks) => {
+                "`Sharding::Blocks` shuffles whole batches of neighbouring items, in place of the \
+                 loader's own shuffle"
             }
-            _ if ranks == 1 => "The loader is left as it is".into(),
-            Some(Sharding::Blocks) => format!(
-                "`Sharding::Blocks` makes each batch of neighbouring items: {mixing}; {own_data}"
-            ),
-            Some(Sharding::Slices) => {
-                format!("`Sharding::Slices` gives each rank one run of the items: {own_data}")
+            _ if ranks == 1 => "The loader is left as it is",
+            Some(Sharding::Slices) => "`Sharding::Slices` gives each rank one run of the items",
+            Some(_) if has_checked => {
+                "`Sharding::Interleaved` has each rank load every batch, which a `SampledLoader` avoids"
             }
-            Some(_) => format!(
-                "Under `Sharding::Interleaved` each rank loads every batch, and all must get them \
-                 in one order: {SAMPLED} loads only a rank's share; {own_data}"
-            ),
+            Some(_) => "`Sharding::Interleaved` has each rank load every batch, and needs one order on all",
         }
+        .to_owned();
+        if ranks > 1 && !has_checked {
+            text += "; if each rank has data of its own, say `Sharding::AlreadySharded`";
+        }
+        text
     }
 }
 
@@ -64,10 +63,19 @@ pub(super) fn list_items(by_rank: &[Option<usize>]) -> String {
     format!("items by rank: {}", runs.collect::<Vec<_>>().join(", "))
 }
 
-pub(super) const BATCH_NORM_ON_BLOCKS: &str = "the model has batch norm, and each batch is a run \
-    of neighbouring items. If the data set is sorted by class, it will not learn: wrap the set in a \
-    `ShuffledDataset` with one seed on all ranks, or use a `SampledLoader`. \
-    `with_sharding(Sharding::Blocks)` says that the set is mixed";
+pub(super) const SORTED_BLOCKS: &str = "the training set seems to be sorted by class, and THE MODEL \
+    MAY LEARN MUCH WORSE than in plain Burn: to go on exactly in mid-epoch, each batch has to be a run \
+    of neighbouring items. A `SampledLoader` cures this, and so does a `ShuffledDataset` with one \
+    seed on all ranks. `Sharding::Slices` mixes well, but misses some items after a resume";
+
+pub(super) const SORTED_SLICES: &str = "the training set seems to be sorted by class, and the ranks' \
+    loaders do not deliver in one order. So each rank has one run of it, and BATCH NORM SEES ONLY \
+    THAT RUN'S CLASSES, from which it may learn much worse than in plain Burn. A `SampledLoader` \
+    cures this, and so does a `ShuffledDataset` with one seed on all ranks";
+
+pub(super) const SETS_DIFFER: &str = "the ranks' training sets have one length, but other items at \
+    the same indices, so SOME ITEMS ARE NEVER TRAINED ON. If each rank has data of its own, say \
+    `Sharding::AlreadySharded`. Otherwise give all the same order, as by sorting the files' names";
 
 pub(super) const READS_ALL_FIRST: &str = "the training loader is not one of Burn's, so it was read \
     through once to check its length: `with_sharding(Sharding::Blocks)` trusts that instead";
@@ -76,11 +84,10 @@ pub(super) const DRAWS_NUMBERS: &str = "loading a batch draws from the device's 
     which threads cannot share and still repeat a run. So batches are loaded on the training \
     thread, and the workers are unused: move the augmentation into the `TrainStep` to use them";
 
-pub(super) fn inexact_resume(epoch: usize, sharding: Sharding) -> String {
+pub(super) fn inexact_resume(epoch: usize) -> String {
     format!(
-        "epoch {epoch} goes on by skipping items of the loader, under `Sharding::{sharding:?}`. That \
-         misses some and repeats others, unless the loader starts as it did before, with the same \
-         seed and at most one worker, and in a group of the same size. `Sharding::Blocks` and \
-         {SAMPLED} are always exact"
+        "epoch {epoch} goes on by skipping items of the loader, whose order cannot be checked. If \
+         it has workers, if its seed or batch size or the number of ranks has changed, or after a \
+         recovery, that misses some and repeats others; {SAMPLED} never does"
     )
 }

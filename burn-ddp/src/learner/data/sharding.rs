@@ -3,11 +3,12 @@
 use burn::train::{LearnerModel, TrainStep};
 use serde::{Deserialize, Serialize};
 
-use super::fingerprint;
+use super::notices;
 use super::source::Source;
 use super::survey::{Kind, Survey};
-use crate::comm::{gather, gather_plain};
+use super::trial::{self, Trial};
 use crate::nn::has_plain_batch_norm;
+use crate::support::warn;
 use crate::{Error, ProcessGroup, Result};
 
 /// How the ranks share an ordinary Burn loader. A [`SampledLoader`](crate::SampledLoader) shards
@@ -15,8 +16,8 @@ use crate::{Error, ProcessGroup, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Sharding {
-    /// `Blocks`, unless that cannot work or another is known to be better. A line at the start of
-    /// training names the choice.
+    /// `Blocks`, unless that cannot work, or a trial of some batches finds the data sorted by
+    /// class. A line at the start of training names the choice.
     #[default]
     Auto,
     /// Each rank takes one fixed run of the items, shuffled only within itself.
@@ -60,57 +61,81 @@ pub(in crate::learner) struct Wish {
     pub(in crate::learner) saves_steps: bool,
 }
 
-/// Chooses for a loader that every rank holds whole. Every rank makes this call.
-pub(super) fn choose<M: LearnerModel>(
-    group: &ProcessGroup,
-    source: &mut Source<<M as TrainStep>::Input>,
-    wish: Wish,
-    model: &M,
-) -> Result<Dealing> {
-    let is_auto = wish.sharding == Sharding::Auto;
-    if source.sampler().is_some() || !is_auto && wish.sharding != Sharding::Blocks {
-        return Ok(if is_auto {
-            Sharding::Slices
-        } else {
-            wish.sharding
-        }
-        .into());
-    }
-    // A pass through a loader cannot go back to where a failed step began.
-    let may_pass = is_auto && group.host().min_ranks().is_none();
-    let is_repeatable = || source.kind() == Kind::OneThread;
-    if may_pass && group.world_size() == 1 && (!wish.saves_steps || is_repeatable()) {
-        return Ok(Sharding::Interleaved.into());
-    }
+/// Chooses how to share out a loader that every rank holds whole.
+pub(super) struct Chooser {
+    pub(super) wish: Wish,
+    /// It is made once in a job, and a joiner takes it over.
+    pub(super) trial: Option<Trial>,
+}
 
-    let is_repeatable = is_repeatable();
-    let own = source.survey(!is_auto).map_err(|error| error.to_string());
-    let all = gather(group.host(), "loaders", &(own, is_repeatable))?;
-    let is_repeatable = all.iter().all(|rank| rank.1);
-    let surveys = all.into_iter().map(|rank| rank.0);
-    let surveys: Vec<Survey> = surveys.collect::<Result<_, _>>().map_err(Error::Usage)?;
-    let block_size = match surveys[0] {
-        Survey::Batches(size) if surveys.iter().all(|it| *it == surveys[0]) => size,
-        _ if !is_auto => {
-            return Err(Error::Mismatch(format!(
-                "`Sharding::Blocks` needs loaders of known length and one batch size, but by rank \
-                 they have {surveys:?}: leave the choice to `Sharding::Auto`"
-            )));
+impl Chooser {
+    /// Every rank makes this call.
+    pub(super) fn choose<M: LearnerModel>(
+        &mut self,
+        group: &ProcessGroup,
+        source: &mut Source<<M as TrainStep>::Input>,
+        model: &M,
+    ) -> Result<Dealing> {
+        let Wish {
+            sharding,
+            saves_steps,
+        } = self.wish;
+        let (is_auto, recovers) = (
+            sharding == Sharding::Auto,
+            group.host().min_ranks().is_some(),
+        );
+        if source.sampler().is_some() || !is_auto && sharding != Sharding::Blocks {
+            return Ok(if is_auto { Sharding::Slices } else { sharding }.into());
         }
-        _ if surveys.contains(&Survey::Stream) => return Ok(Sharding::Interleaved.into()),
-        _ => return Ok(Sharding::Slices.into()),
-    };
-    // Batch norm needs the classes to mix within a batch, as only the loader's own shuffle makes
-    // them. That can be shared if all ranks get the same batches from it.
-    if may_pass && is_repeatable && has_plain_batch_norm(model) {
-        let own = fingerprint::by_batch_norm(group, model, || source.probe())?;
-        let all = gather_plain::<_, u8>(&group.host().labelled("first batches"), own, &[])?.0;
-        if all.iter().all(|other| other.matches(&all[0])) {
+        let is_alone = is_auto && group.world_size() == 1 && !recovers;
+        if is_alone && (!saves_steps || source.kind() == Kind::OneThread) {
             return Ok(Sharding::Interleaved.into());
         }
+
+        let surveys = source.survey_all(!is_auto)?;
+        let block_size = match Survey::common(&surveys) {
+            Survey::Batches(size) => size,
+            _ if !is_auto => {
+                return Err(Error::Mismatch(format!(
+                    "`Sharding::Blocks` needs loaders of known length and one batch size, but by \
+                     rank they have {surveys:?}: leave the choice to `Sharding::Auto`"
+                )));
+            }
+            Survey::Stream => return Ok(Sharding::Interleaved.into()),
+            Survey::Uneven => return Ok(Sharding::Slices.into()),
+        };
+        let blocks = Dealing {
+            sharding: Sharding::Blocks,
+            block_size,
+        };
+        let has_batch_norm = has_plain_batch_norm(model);
+        // In a short epoch, a few steps cover all of the data however it is sorted.
+        let few = if has_batch_norm {
+            1
+        } else {
+            trial::BATCHES * group.world_size()
+        };
+        if !is_auto || block_size == 1 || source.len() / block_size <= few {
+            return Ok(blocks);
+        }
+
+        let earlier = self.trial;
+        let trial = earlier.map_or_else(|| Trial::run(group, source, block_size, model), Ok)?;
+        let has_one_order = self.trial.insert(trial).has_one_order;
+        let (dealing, notice) = match (has_batch_norm, recovers || saves_steps && !has_one_order) {
+            _ if !trial.is_sorted => (blocks, None),
+            // Nothing else is exact in mid-epoch, but batch norm cannot learn from one class.
+            (false, true) => (blocks, Some(notices::SORTED_BLOCKS)),
+            _ if has_one_order => (Sharding::Interleaved.into(), None),
+            (true, _) if group.world_size() > 1 => {
+                (Sharding::Slices.into(), Some(notices::SORTED_SLICES))
+            }
+            _ => (Sharding::Slices.into(), None),
+        };
+        let notices = [notice, trial.sets_differ.then_some(notices::SETS_DIFFER)];
+        if earlier.is_none() && group.rank() == 0 {
+            notices.into_iter().flatten().for_each(warn);
+        }
+        Ok(dealing)
     }
-    Ok(Dealing {
-        sharding: Sharding::Blocks,
-        block_size,
-    })
 }

@@ -9,6 +9,7 @@ use burn::prelude::*;
 use super::batches::{Pass, Share, counted};
 use super::sharding::{Dealing, Sharding};
 use super::survey::{Kind, Survey};
+use crate::comm::gather;
 use crate::data::{Blocks, Load, Sampled, data_error};
 use crate::support::even_part;
 use crate::{Error, Position, ProcessGroup, Result, Sampler};
@@ -71,6 +72,10 @@ impl<O: Send + 'static> Source<O> {
         self.whole.num_items()
     }
 
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
     pub(super) fn kind(&self) -> Kind {
         let (copy, kind) = &self.kind;
         *kind.get_or_init(|| Kind::of(&**copy, &self.device))
@@ -89,7 +94,7 @@ impl<O: Send + 'static> Source<O> {
     }
 
     /// Only the first call reads data. `trusted` says whether the loader's length is.
-    pub(super) fn survey(&mut self, trusted: bool) -> Result<Survey> {
+    fn survey(&mut self, trusted: bool) -> Result<Survey> {
         let found = match (self.survey, self.sampler()) {
             (Some(known), _) => known,
             (None, Some(sampler)) => Survey::Batches(sampler.batch_size()),
@@ -106,9 +111,17 @@ impl<O: Send + 'static> Source<O> {
         Ok(*self.survey.insert(found))
     }
 
-    /// The first batch of a pass that is not trained on. Ranks with equal loaders get the same.
-    pub(super) fn probe(&self) -> Option<O> {
-        self.for_probes.iter().next()?.ok()
+    /// Every rank's survey. Every rank makes this call.
+    pub(super) fn survey_all(&mut self, trusted: bool) -> Result<Vec<Survey>> {
+        let own = self.survey(trusted).map_err(|error| error.to_string());
+        let all = gather(self.group.host(), "loaders", &own)?;
+        all.into_iter().map(|it| it.map_err(Error::Usage)).collect()
+    }
+
+    /// A copy whose batches are not trained on. Ranks with equal loaders get equal ones.
+    pub(super) fn for_trial(&self, has_autodiff: bool) -> Loader<O> {
+        let device = self.device.clone();
+        (self.for_probes).to_device(&if has_autodiff { device } else { device.inner() })
     }
 
     /// Brings the shuffle to where it is on a rank that has made `passes`.
@@ -127,11 +140,13 @@ impl<O: Send + 'static> Source<O> {
     ) -> Result<Share<O>> {
         let (rank, ranks) = (self.group.rank(), self.group.world_size());
         let is_own = dealing.sharding == Sharding::AlreadySharded;
-        if let Some(sampled) = self.sampled.as_ref().filter(|_| !is_own || ranks == 1) {
-            let loads = sampled.loads(rank, ranks, position, &self.device);
+        let own_items = own_items.unwrap_or(even_part(position.item, rank, ranks).len());
+        if let Some(sampled) = &self.sampled {
+            let item = if is_own { own_items } else { position.item };
+            let (rank, ranks) = if is_own { (0, 1) } else { (rank, ranks) };
+            let loads = sampled.loads(rank, ranks, Position { item, ..position }, &self.device);
             return Ok(Share::Loads(Box::new(loads), sampled.workers()));
         }
-        let own_items = own_items.unwrap_or(even_part(position.item, rank, ranks).len());
         let (loader, skipped_items, interleave) = match dealing.sharding {
             Sharding::Blocks => return self.blocks(dealing.block_size, position),
             Sharding::Slices if ranks > 1 => {
@@ -194,13 +209,13 @@ impl<O: Send + 'static> Source<O> {
     }
 
     /// This rank's part of a set that every rank holds whole. Its batches are plain Burn's, since
-    /// some metrics depend on them.
+    /// some metrics depend on them. Every rank makes this call.
     pub(in crate::learner) fn part(&mut self) -> Result<Pass<O>> {
         let place @ (rank, ranks) = (self.group.rank(), self.group.world_size());
         if ranks == 1 {
             return Ok(self.everything());
         }
-        let size = match self.survey(false)? {
+        let size = match Survey::common(&self.survey_all(false)?) {
             Survey::Stream => {
                 return Ok(Pass {
                     interleave: place,

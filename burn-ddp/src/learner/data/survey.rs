@@ -1,5 +1,7 @@
 //! Finds out how one of the user's loaders cuts its data. Its batches are opaque.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::{DatasetError, InMemDataset};
@@ -40,19 +42,14 @@ impl Kind {
     }
 }
 
-fn marks<O>(loader: &dyn DataLoader<O>) -> ([usize; 2], Option<(usize, Option<String>)>) {
-    let slice = loader.slice(0, 0);
-    let (sizes, progress) = match slice.num_items() {
-        0 => {
-            let batches = slice.iter();
-            (
-                [size_of_val(&*slice), size_of_val(&*batches)],
-                Some(batches.progress()),
-            )
-        }
-        _ => ([0; 2], None),
-    };
-    (sizes, progress.map(|it| (it.items_total, it.unit)))
+fn marks<O>(loader: &dyn DataLoader<O>) -> Option<(usize, usize, Option<String>)> {
+    let slice = try_slice(loader, 0)?;
+    let batches = slice.iter();
+    Some((
+        size_of_val(&*slice),
+        size_of_val(&*batches),
+        batches.progress().unit,
+    ))
 }
 
 struct NoBatcher;
@@ -72,6 +69,15 @@ pub(super) enum Survey {
 }
 
 impl Survey {
+    /// What holds for all the ranks' loaders.
+    pub(super) fn common(all: &[Self]) -> Self {
+        match all.iter().all(|it| *it == all[0]) {
+            true => all[0],
+            false if all.contains(&Self::Stream) => Self::Stream,
+            false => Self::Uneven,
+        }
+    }
+
     /// It reads some batches. If the loader's length is not to be `trusted`, it reads all.
     pub(super) fn of<O>(
         loader: &Loader<O>,
@@ -79,7 +85,7 @@ impl Survey {
         trusted: bool,
     ) -> Result<Self, DatasetError> {
         let len = loader.num_items();
-        if len == 0 || loader.slice(0, 1).num_items() != 1 {
+        if len == 0 || try_slice(&**loader, 1).is_none() {
             return Ok(Self::Stream);
         }
         let mut sizes = match kind {
@@ -106,6 +112,12 @@ impl Survey {
             [.., last] => Self::Batches(last),
         })
     }
+}
+
+/// The first `items`, if the loader can be sliced. A stream may well panic at that.
+fn try_slice<O>(loader: &dyn DataLoader<O>, items: usize) -> Option<Loader<O>> {
+    let slice = catch_unwind(AssertUnwindSafe(|| loader.slice(0, items)));
+    slice.ok().filter(|slice| slice.num_items() == items)
 }
 
 /// The items in each of the first `most` batches.

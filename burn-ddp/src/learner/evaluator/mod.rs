@@ -224,9 +224,7 @@ impl<M: Module + ModuleDisplay + InferenceStep + 'static> DistributedEvaluator<M
             lengths[0]
         };
         if group.rank() == 0 {
-            announce(&format!(
-                "{ranks} rank(s) evaluate {items} items of `{name}`, {how}"
-            ));
+            announce(&format!("{ranks} rank(s) evaluate `{name}`, {how}"));
         }
         Ok(Set {
             group: group.clone(),

@@ -2,9 +2,10 @@
 
 mod files;
 mod merge;
+mod notices;
 mod tally;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -20,10 +21,11 @@ use burn::train::metric::{
 use serde::{Deserialize, Serialize};
 
 use super::FirstRank;
-use crate::support::{lock, warn};
+use crate::support::lock;
 use files::{LogFiles, Logs};
 pub use merge::Merge;
 pub(super) use merge::Merges;
+use notices::Notices;
 use tally::Tallies;
 pub(super) use tally::{Merged, Shown, Whose};
 
@@ -48,8 +50,7 @@ struct State {
     names: HashMap<MetricId, MetricName>,
     history: History,
     merges: Merges,
-    /// The metrics whose warnings have been given, each with a word for the warning.
-    warned: BTreeSet<(&'static str, String)>,
+    notices: Notices,
     dashboard_line: String,
     was_read: bool,
     current: Current,
@@ -96,7 +97,7 @@ impl Recorder {
             horizon: 0,
             names: HashMap::new(),
             history: History::new(),
-            warned: BTreeSet::new(),
+            notices: Notices::new(first_rank),
             dashboard_line: "none yet".into(),
             was_read: false,
             current: Current::default(),
@@ -140,13 +141,7 @@ impl Recorder {
     }
 
     pub(super) fn warn_of_relaying(&self, names: Vec<String>) {
-        lock(&self.0).warn_once("relayed", names, |names| {
-            format!(
-                "{names:?} cannot be merged from the ranks' values. To keep that exact, the ranks \
-                 send each other their outputs, which takes time. For a metric of your own, \
-                 `with_merge` avoids that"
-            )
-        });
+        lock(&self.0).notices.relaying(names);
     }
 
     pub(super) fn merge(
@@ -162,12 +157,7 @@ impl Recorder {
             .refuted
             .iter()
             .for_each(|it| state.merges.set(it, None));
-        state.warn_once("refuted", merged.refuted.clone(), |names| {
-            format!(
-                "the values of {names:?} do not follow from their batches' as the `Merge` for that \
-                 name has it, which is ignored from now on"
-            )
-        });
+        state.notices.refuted(&merged);
         merged
     }
 
@@ -311,34 +301,11 @@ impl Recorder {
         }
         tracing::info!("epoch {epoch}, {split}, all ranks: {values:?}");
         state.history.insert(key(split, *epoch), values.clone());
-        let each = |(name, items)| format!("`{name}` covers {items}");
-        let partial = Vec::from_iter(merged.partial.iter().map(each));
-        let (kind, total) = (<&str>::from(split.clone()), merged.items);
-        state.warn_once(kind, merged.partial.keys().cloned().collect(), |_| {
-            format!(
-                "of the {total} items in the {split} split of epoch {epoch}, {}. Either a rank was \
-                 lost with its batches' values, or the metric cannot be merged and has not seen all \
-                 outputs: say how it merges with `with_merge`, or see `with_portable_outputs`",
-                partial.join(", ")
-            )
-        });
+        state.notices.partial(merged, &state.merges);
     }
 }
 
 impl State {
-    /// Warns unless all of `names` have had this `kind` of warning.
-    fn warn_once(
-        &mut self,
-        kind: &'static str,
-        mut names: Vec<String>,
-        text: impl FnOnce(&[String]) -> String,
-    ) {
-        names.retain(|name| self.warned.insert((kind, name.clone())));
-        if !names.is_empty() && self.first_rank.is_us() {
-            warn(&text(&names));
-        }
-    }
-
     fn write(&mut self, update: &MetricsUpdate, epoch: usize, split: &Split) {
         for logger in self.loggers.iter_mut().filter(|_| self.first_rank.is_us()) {
             logger.log(update.clone(), epoch, split);
@@ -385,7 +352,7 @@ impl MetricLogger for Recorder {
             let value = value.ok().filter(|_| is_numeric);
             match batch {
                 Some(batch) => tally.add((name, state.merges.of(name)), value, batch),
-                None => tally.reported = value.map(|it| it.current()),
+                None => tally.end(state.merges.of(name), value.map(|it| it.current())),
             }
         }
         match batch {

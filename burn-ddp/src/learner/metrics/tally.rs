@@ -37,11 +37,15 @@ pub(crate) struct Tally {
     /// Of this rank's own batches, also from before a resume.
     own: Sums,
     own_items: usize,
-    /// The rest covers what the metric itself has been shown, by the counts that it gives.
+    /// What the metric itself has been shown, by the counts that it gives.
+    #[serde(skip)]
     shown: Sums,
     shown_items: usize,
     /// The metric's own value for the whole split.
-    pub(super) reported: Option<f64>,
+    reported: Option<f64>,
+    /// Whether that is not what its merge makes of the batches' values.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_refuted: bool,
     /// All that older checkpoints have: by the metric's counts, and by items.
     #[serde(skip_serializing)]
     by_count: Sums,
@@ -50,10 +54,17 @@ pub(crate) struct Tally {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(into = "(f64, f64)")]
 struct Sums {
     /// For `Min` and `Max`, the value itself.
     sum: f64,
     weight: f64,
+}
+
+impl From<Sums> for (f64, f64) {
+    fn from(sums: Sums) -> Self {
+        (sums.sum, sums.weight)
+    }
 }
 
 impl Sums {
@@ -130,11 +141,14 @@ impl Tally {
         self.own_items += items;
     }
 
-    /// Whether the metric's own value bears `merge` out.
-    fn bears_out(&self, merge: Merge) -> bool {
-        let Some(reported) = self.reported.filter(|_| self.shown_items > 0) else {
-            return true;
-        };
+    /// Takes the value that the metric has `reported` at the end of the split.
+    pub(super) fn end(&mut self, merge: Option<Merge>, reported: Option<f64>) {
+        self.reported = reported;
+        let checked = merge.filter(|it| *it != Merge::FirstRank && self.shown_items > 0);
+        self.is_refuted = (checked.zip(reported)).is_some_and(|it| !self.bears_out(it.0, it.1));
+    }
+
+    fn bears_out(&self, merge: Merge, reported: f64) -> bool {
         let found = self.shown.value(merge);
         match self.shown.weight == 0.0 {
             true => !reported.is_finite() || reported == 0.0,
@@ -177,10 +191,10 @@ impl Merged {
         for name in BTreeSet::from_iter(ranks.iter().flat_map(BTreeMap::keys)) {
             let tallies = || ranks.iter().filter_map(|rank| rank.get(name));
             let mut merge = merges.of(name);
-            let is_refuted = |merge: &mut Merge| {
-                *merge != Merge::FirstRank && !tallies().all(|it| it.bears_out(*merge))
-            };
-            if merge.take_if(is_refuted).is_some() {
+            if merge
+                .take_if(|_| tallies().any(|it| it.is_refuted))
+                .is_some()
+            {
                 self.refuted.push(name.clone());
             }
             let (value, covered) = match merge {
@@ -221,7 +235,7 @@ mod tests {
             let whose = Whose::Own { weight, leads };
             tally.add(("", merge), Some(entry), Shown { items, whose });
         }
-        tally.reported = Some(reported);
+        tally.end(merge, Some(reported));
         Tallies::from([("M".to_owned(), tally)])
     }
 

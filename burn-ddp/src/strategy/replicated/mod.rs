@@ -6,7 +6,6 @@ mod power_sgd;
 use std::sync::Mutex;
 
 use burn::prelude::*;
-use burn::tensor::DType;
 
 pub(crate) use hooks::built_in_hook;
 pub use hooks::{CommHook, Reduction};
@@ -77,6 +76,7 @@ impl Strategy for Replicated {
             bytes: (self.bucket_bytes).unwrap_or_else(|| default_bucket_bytes(step)),
             // A hook is promised gradients that lie end to end.
             packing: Packing::aligned_if(step.on_gpu && self.hook.is_none()),
+            widens_f16: !self.is_users_hook,
         }
     }
 
@@ -84,10 +84,6 @@ impl Strategy for Replicated {
         let weights = &step.weights;
         if self.hook.is_none() && weights.is_exact_mean(bucket.dtype) {
             return Route::Send(Collective::AllReduce(ReduceOp::Mean), bucket.tensor);
-        }
-        // In f16, small values would vanish if scaled before the sum, and large ones overflow if after.
-        if bucket.dtype == DType::F16 && !self.is_users_hook {
-            bucket.tensor = widen(bucket.tensor);
         }
         let factor = weights.factor(weights.totals[step.group.rank()]);
         bucket.tensor = scaled(bucket.tensor, factor);
