@@ -14,6 +14,7 @@ mod review;
 mod roll_call;
 mod run;
 mod saver;
+mod settings;
 mod state;
 mod statistics;
 mod stopping;
@@ -39,7 +40,7 @@ pub use evaluator::{
 pub use metrics::Merge;
 pub use outputs::PortableOutput;
 
-use crate::checkpoint::{Resume, Start};
+use crate::checkpoint::Resume;
 use crate::{CommHook, DdpConfig, ProcessGroup};
 use entry::EntryPoint;
 use logging::ExperimentLog;
@@ -48,7 +49,7 @@ use outputs::Courier;
 use records::Ignore;
 use renderer::StandbyRenderer;
 use review::KeptEpochs;
-use statistics::StatisticsMetrics;
+use settings::Settings;
 
 /// Adds [`distributed`](Self::distributed) to Burn's `SupervisedTraining`.
 pub trait Distributed<M: LearnerModel> {
@@ -80,20 +81,7 @@ impl<M: LearnerModel> Distributed<M> for SupervisedTraining<M> {
             directory: directory.as_ref().to_owned(),
             loggers: Vec::new(),
             merges: Merges::default(),
-            settings: Settings {
-                group: group.clone(),
-                config,
-                hook: None,
-                sharding: Sharding::Auto,
-                split_validation: true,
-                batch_weight: None,
-                valid_batch_weight: None,
-                syncs_each_micro_batch: false,
-                couriers: (Courier::built_in(), Courier::built_in()),
-                start: Start::default(),
-                checkpoint_every: 0,
-                statistics: StatisticsMetrics::default(),
-            },
+            settings: Settings::new(group, config),
         }
     }
 }
@@ -107,24 +95,6 @@ pub struct DistributedTraining<M: LearnerModel> {
     merges: Merges,
     settings: Settings<M>,
 }
-
-struct Settings<M: LearnerModel> {
-    group: ProcessGroup,
-    config: DdpConfig,
-    hook: Option<Box<dyn CommHook>>,
-    sharding: Sharding,
-    split_validation: bool,
-    batch_weight: Option<Box<BatchWeight<<M as TrainStep>::Input>>>,
-    valid_batch_weight: Option<Box<BatchWeight<<M as InferenceStep>::Input>>>,
-    syncs_each_micro_batch: bool,
-    couriers: Couriers<<M as TrainStep>::Output, <M as InferenceStep>::Output>,
-    start: Start,
-    checkpoint_every: u64,
-    statistics: StatisticsMetrics,
-}
-
-type BatchWeight<I> = dyn Fn(&I) -> f64 + Send;
-type Couriers<T, V> = (Option<Courier<T>>, Option<Courier<V>>);
 
 impl<M: LearnerModel> DistributedTraining<M> {
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`].

@@ -6,7 +6,7 @@
 use burn::train::metric::store::Split;
 use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingComponents, ValidLoader};
 
-use super::data::{Batches, DataSplit, Loaders, Wish};
+use super::data::{Batches, DataSplit, Loaders, Wish, explain_twins};
 use super::events::Events;
 use super::review::Review;
 use super::roll_call::RollCall;
@@ -17,8 +17,7 @@ use super::trainer::{OwnBatch, Trainer};
 use super::validation::Validation;
 use super::{Outputs, Settings};
 use crate::comm::gather;
-use crate::elastic::{Survivor, Terms};
-use crate::support::warn;
+use crate::elastic::Survivor;
 use crate::{Batch, Error, Position, ProcessGroup, Result, elastic};
 
 struct Run<'a, M: LearnerModel> {
@@ -62,6 +61,14 @@ pub(super) fn train<M: LearnerModel>(
     learner.fork(&device);
     let (store, interrupter, recorder) = (&burn.event_store, &burn.interrupter, &outputs.recorder);
     let accumulation = burn.grad_accumulation.unwrap_or(1);
+    let mut events = Events::new(
+        &mut burn.event_processor,
+        (store, interrupter),
+        recorder,
+        &settings,
+    );
+    events.flush();
+    settings.check(recorder, store)?;
     let wish = Wish {
         sharding: settings.sharding,
         saves_steps: settings.checkpoint_every > 0,
@@ -69,12 +76,7 @@ pub(super) fn train<M: LearnerModel>(
     let mut run = Run {
         trainer: Trainer::start(learner, &mut settings, accumulation)?,
         loaders: Loaders::new(&group, (&train, &valid), wish, device),
-        events: Events::new(
-            &mut burn.event_processor,
-            (store, interrupter),
-            recorder,
-            &settings,
-        ),
+        events,
         saver: Saver::new(outputs),
         review: Review {
             checkpointer: burn.checkpointer.as_mut(),
@@ -94,7 +96,7 @@ pub(super) fn train<M: LearnerModel>(
     // With our sampler, it would change the numbers that a seed has always given.
     run.trainer.stepper.shares_first_stream = !run.loaders.is_sampled();
     run.trainer.tries_first = !run.loaders.is_sampled();
-    let mut result = run.check_metrics();
+    let mut result = Ok(());
     while result.is_ok()
         && let Err(error) = run.train_to_the_end()
     {
@@ -105,29 +107,6 @@ pub(super) fn train<M: LearnerModel>(
 }
 
 impl<M: LearnerModel> Run<'_, M> {
-    fn check_metrics(&mut self) -> Result<()> {
-        self.events.flush();
-        if let Some(name) = self.outputs.recorder.unknown_name() {
-            return Err(Error::Usage(format!(
-                "`with_merge` names the metric `{name}`, which the training does not have"
-            )));
-        }
-        if self.settings.batch_weight.is_some() && self.settings.valid_batch_weight.is_none() {
-            self.warn_once_for_all(
-                "training batches have weights of their own, but the validation loss counts \
-                 batches by their items: call `with_valid_batch_weight` too",
-            );
-        }
-        if self.split_validation && !self.outputs.recorder.is_first_logger(self.events.store) {
-            self.split_validation = false;
-            self.warn_once_for_all(
-                "a metric logger that is added before `distributed` sees one rank's values, so \
-                 validation is not split; add it after `distributed`",
-            );
-        }
-        Ok(())
-    }
-
     fn train_to_the_end(&mut self) -> Result<()> {
         self.trainer.stepper.ensure_started()?;
         self.outputs.first_rank.update(&self.group);
@@ -292,7 +271,8 @@ impl<M: LearnerModel> Run<'_, M> {
         );
         (self.events).train_step(step, (start, data.train_items), rate, statistics)?;
         if let Some(twins) = twins {
-            (self.loaders).explain(twins, batches, &self.trainer.learner.model())?;
+            let model = self.trainer.learner.model();
+            explain_twins(&self.group, twins, data.sharding(), batches, &model)?;
         }
         Ok(true)
     }
@@ -328,7 +308,7 @@ impl<M: LearnerModel> Run<'_, M> {
             let merged = self.events.merge(self.group.host(), split, items)?;
             if self.split_validation && !data.valid_is_sharded && !merged.partial.is_empty() {
                 self.split_validation = false;
-                self.warn_once_for_all(&format!(
+                self.settings.warn_once_for_all(&format!(
                     "{:?} cannot be merged from the ranks' values, so the first rank validates \
                      alone, which takes time: see `with_merge` and `with_portable_outputs`",
                     Vec::from_iter(merged.partial.keys())
@@ -397,29 +377,13 @@ impl<M: LearnerModel> Run<'_, M> {
         Ok(Flow::Stop)
     }
 
-    /// In what a joiner must equal the job, besides its `DdpConfig`.
-    fn terms(&self) -> Terms {
-        let settings = &self.settings;
-        let mut terms = self.loaders.terms(self.group.is_joining());
-        let own = [
-            ("number of epochs", self.epochs.to_string()),
-            ("accumulation", self.accumulation.to_string()),
-            ("checkpoint interval", settings.checkpoint_every.to_string()),
-            ("sharding", format!("{:?}", settings.sharding)),
-            (
-                "use of `with_batch_weight`",
-                settings.batch_weight.is_some().to_string(),
-            ),
-        ];
-        terms.extend(own.map(|(name, value)| (name.into(), value)));
-        terms
-    }
-
     fn recover(&mut self, error: Error) -> Result<()> {
         let recorder = &self.outputs.recorder;
+        let mut terms = self.loaders.terms(self.group.is_joining());
+        terms.extend(self.settings.terms(self.epochs, self.accumulation));
         let rate = Some(self.trainer.rate().base());
         let mut adopted = LearnerState {
-            terms: self.terms(),
+            terms,
             learner: self.trainer.learner,
             store: self.events.store,
             run: Some(RunState {
@@ -474,11 +438,5 @@ impl<M: LearnerModel> Run<'_, M> {
     /// The epoch under way, from 1 as Burn counts.
     fn epoch(&self) -> usize {
         self.position.epoch + 1
-    }
-
-    fn warn_once_for_all(&self, message: &str) {
-        if self.outputs.first_rank.is_us() {
-            warn(message);
-        }
     }
 }

@@ -2,10 +2,10 @@
 
 use burn::train::{InferenceStep, LearnerModel};
 
-use super::BatchWeight;
 use super::data::{Pass, ensure_one_stream};
 use super::events::Events;
 use super::relay::Own;
+use super::settings::BatchWeight;
 use crate::comm::on_any_rank;
 use crate::{Position, ProcessGroup, Result};
 

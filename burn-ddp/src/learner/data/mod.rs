@@ -5,8 +5,10 @@ mod fingerprint;
 mod notices;
 mod sharding;
 mod source;
+mod start_line;
 mod survey;
 mod trial;
+mod twins;
 
 use burn::prelude::*;
 use burn::train::{InferenceStep, LearnerModel, TrainLoader, TrainStep, ValidLoader};
@@ -16,17 +18,17 @@ pub(super) use batches::{Batches, Pass, Share};
 pub use sharding::Sharding;
 pub(super) use sharding::{Dealing, Wish};
 pub(super) use source::{Loader, Source};
+pub(super) use twins::explain_twins;
 
 use crate::comm::{gather, on_any_rank};
 use crate::data::DataOrder;
 use crate::elastic::Terms;
 use crate::nn::has_plain_batch_norm;
-use crate::step::Twins;
-use crate::support::{announce, warn};
+use crate::support::warn;
 use crate::{Error, Position, ProcessGroup, Result, Sampler};
 use batches::Draws;
-use notices::Layout;
 use sharding::Chooser;
+use start_line::Layout;
 use survey::{Kind, Survey};
 use trial::Trial;
 
@@ -74,6 +76,12 @@ struct LoaderReport {
     passes: usize,
     trial: Option<Trial>,
     differ: LengthsDiffer,
+}
+
+impl DataSplit {
+    pub(super) fn sharding(self) -> Sharding {
+        self.dealing.sharding
+    }
 }
 
 impl<M: LearnerModel> Loaders<M> {
@@ -221,82 +229,19 @@ impl<M: LearnerModel> Loaders<M> {
             return Ok(());
         };
         let is_first = self.announced.replace(generation).is_none();
-        let (rank, ranks) = (self.group.rank(), self.group.world_size());
-        let is_own = dealing.sharding == Sharding::AlreadySharded;
-        let (sampler, survey) = (self.train.sampler(), self.train.known_survey());
-        let layout = Layout {
-            sharding: (is_own || sampler.is_none()).then_some(dealing.sharding),
-            len: Some(self.train.len()).filter(|len| *len > 0 && survey != Some(Survey::Stream)),
-            batch_size: match (sampler, survey) {
-                (Some(sampler), _) => sampler.batch_size(),
-                (_, Some(Survey::Batches(size))) => size,
-                _ => items,
-            },
-        };
-        let own = match is_own && items == 0 && self.train.len() == 0 {
-            true => (Some(0), 0),
-            false => (layout.items_of(rank, ranks), layout.batch_size),
-        };
-        let (items, sizes): (Vec<_>, Vec<_>) = gather(self.group.host(), "shares", &own)?
-            .into_iter()
-            .unzip();
-        if rank == 0 {
-            announce(&format!(
-                "{ranks} rank(s) on {:?} through `{}`, global batch {}, {}. {}",
-                self.group.device(),
-                self.group.transport().name(),
-                (accumulation * sizes.iter().sum::<usize>()).min(
-                    items
-                        .iter()
-                        .copied()
-                        .sum::<Option<_>>()
-                        .unwrap_or(usize::MAX)
-                ),
-                notices::list_items(&items),
-                layout.describe(ranks, self.chooser.trial.is_some()),
-            ));
-        }
-        let was_surveyed = survey.is_some() && self.chooser.wish.sharding == Sharding::Auto;
-        if is_first && was_surveyed && layout.len.is_some() && self.train.kind() == Kind::Other {
+        let layout = Layout::of(&self.train, dealing.sharding, items);
+        layout.announce(&self.group, accumulation, self.chooser.trial.is_some())?;
+        let was_read = matches!(
+            self.train.known_survey(),
+            Some(Survey::Batches(_) | Survey::Uneven)
+        );
+        if is_first
+            && was_read
+            && self.chooser.wish.sharding == Sharding::Auto
+            && self.train.kind() == Kind::Other
+        {
             self.warn(notices::READS_ALL_FIRST);
         }
-        Ok(())
-    }
-
-    /// Finds out why `twins` got the same first batch. Every rank makes this call, before it
-    /// takes more of its `batches`.
-    pub(super) fn explain(
-        &self,
-        (first, second): Twins,
-        batches: &Batches<Input<M>>,
-        model: &M,
-    ) -> Result<()> {
-        let fact = format!("ranks {first} and {second} got identical first batches");
-        if batches.can_rewind() {
-            let load_again = || {
-                let load = || batches.first_again()?.ok().map(|(input, _)| input);
-                fingerprint::by_gradients(&self.group, model, load)
-            };
-            let (once, twice) = (load_again()?, load_again()?);
-            let is_steady = once.matches(&twice) || !once.matches(&once);
-            if gather(self.group.host(), "steady data", &is_steady)?.contains(&false) {
-                return Err(Error::Mismatch(format!(
-                    "{fact} from different indices, and the same indices then gave other batches. \
-                     So the data set ignores its index, as `SamplerDataset` does, and all ranks \
-                     would train on the same items: give each rank's a seed of its own"
-                )));
-            }
-        }
-        let cause = match self.dealing.map(|it| it.sharding) {
-            Some(Sharding::AlreadySharded) => {
-                "their loaders hold the same data, but count as already sharded, since they differ \
-                 in length or `with_sharding` says so"
-            }
-            _ => "the data set has the same items at different indices, or makes them up by itself",
-        };
-        self.warn(&format!(
-            "{fact}, to judge by their gradients. If that lasts, one of them adds nothing: {cause}"
-        ));
         Ok(())
     }
 
