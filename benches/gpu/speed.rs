@@ -99,7 +99,7 @@ pub fn step(group: &ProcessGroup, batch: usize, steps: usize) -> Result {
     let mut ddp_steps = || {
         for _ in 0..steps {
             if group.world_size() == 1 {
-                // One rank skips the reducer unless it accumulates. This time counts too.
+                // One rank packs no buckets unless it accumulates. This time counts too.
                 ddp.accumulate(&mut model, Batch::<()>::empty(), |_, ()| unreachable!())?;
             }
             let grads = ddp.step(&mut model, |model| model.gradients(&input))?;

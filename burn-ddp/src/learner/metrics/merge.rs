@@ -80,3 +80,29 @@ impl Merges {
         self.0.keys()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use burn::train::metric::*;
+
+    use super::*;
+
+    #[test]
+    fn burns_metrics_have_the_names_that_are_listed() {
+        let means = [
+            AccuracyMetric::new().name(),
+            TopKAccuracyMetric::new(3).name(),
+            HammingScore::new().with_threshold(0.2).name(),
+            WordErrorRate::new().name(),
+            CharErrorRate::new().name(),
+            BleuScore::new().name(),
+            RougeLScore::new().name(),
+            LearningRateMetric::new().name(),
+        ];
+        for name in means {
+            assert_eq!(Merges::default().of(&name), Some(Merge::Mean), "{name}");
+        }
+        let recall = RecallMetric::multiclass(1, ClassReduction::Micro);
+        assert_eq!(Merges::default().of(&recall.name()), None);
+    }
+}
