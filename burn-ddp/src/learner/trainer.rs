@@ -193,12 +193,12 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                 .twins
                 .or(findings.twins.filter(|_| index == 0 || !self.tries_first));
 
-            let found =
-                match findings.replaced || findings.dropped && is_tried && view == View::Average {
-                    _ if is_alone => Habit::Unknown,
-                    true => Habit::Edits,
-                    false => Habit::LeavesThemAlone,
-                };
+            let drops_at_once = findings.dropped && is_tried && view == View::Average;
+            let found = match findings.replaced || drops_at_once {
+                _ if is_alone => Habit::Unknown,
+                true => Habit::Edits,
+                false => Habit::LeavesThemAlone,
+            };
             let known = self.habit;
             self.habit = known.max(found);
             if found == Habit::Edits && known != Habit::Edits {
@@ -216,14 +216,14 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
     }
 
     fn tell_of_edits(&self, is_too_late: bool) {
-        let mut message =
-            "the `TrainStep` edits its gradients, so the ranks exchange them in every \
-                           micro-batch. Let the optimizer clip, and they do so once in a step"
-                .to_owned();
+        let mut message = String::from(
+            "the `TrainStep` edits its gradients, so the ranks exchange them in every micro-batch. \
+             Let the optimizer clip, and they do so once in a step",
+        );
         if is_too_late {
             message += &format!(
-                ". Step {} has edited or dropped each rank's own gradients and not their average, and this \
-                 loader cannot give its batches again: to be exact from the start, call \
+                ". Step {} has edited or dropped each rank's own gradients and not their average, \
+                 and this loader cannot give its batches again: to be exact from the start, call \
                  `sync_every_micro_batch`",
                 self.stepper.progress.steps + 1
             );
