@@ -46,6 +46,16 @@ fn assert_near(actual: f64, expected: f64) {
     );
 }
 
+/// Compares the whole-set value of each of plain Burn's logs, of which there must be `count`.
+#[track_caller]
+fn assert_same_values(ours: &std::path::Path, plain: &std::path::Path, count: usize) {
+    let (expected, found) = (logs(plain), logs(ours));
+    assert_eq!(expected.len(), count);
+    for (path, values) in expected {
+        assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
+    }
+}
+
 #[test]
 fn each_validation_item_counts_once() {
     for (items, ranks, split) in [(5, 2, true), (1, 3, true), (23, 3, true), (5, 2, false)] {
@@ -135,11 +145,7 @@ fn precision_and_recall_on_sorted_data_equal_plain_burns_in_both_splits() {
     let (_, folder) = in_folder(2, move |group, folder| {
         drop(trained(across(group, folder, job(folder)).launch(idle())))
     });
-    let (expected, found) = (logs(plain.path()), logs(folder.path()));
-    assert_eq!(expected.len(), 14);
-    for (path, values) in expected {
-        assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
-    }
+    assert_same_values(folder.path(), plain.path(), 14);
 }
 
 #[test]
@@ -217,11 +223,7 @@ fn error_rates_with_padding_equal_plain_burns() {
                 .launch(learner()),
         );
     });
-    let (expected, found) = (logs(plain.path()), logs(folder.path()));
-    assert_eq!(expected.len(), 8);
-    for (path, values) in expected {
-        assert_near(*found[&path].last().unwrap(), *values.last().unwrap());
-    }
+    assert_same_values(folder.path(), plain.path(), 8);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{BucketParam, Step};
 use crate::params::Inventory;
 use crate::tape::NEVER_USED;
-use crate::tensor::Packing;
+use crate::tensor::{Packing, cast};
 use crate::{Error, ReduceOp, Result};
 
 /// How a strategy wants gradients cut into buckets.
@@ -154,10 +154,7 @@ impl Plan {
             )));
         }
         let tensor = tensor.to_device(&first.tensor.device().inner());
-        Ok(match tensor.dtype() == first.dtype {
-            true => tensor,
-            false => tensor.cast(first.dtype),
-        })
+        Ok(cast(tensor, first.dtype))
     }
 }
 
