@@ -57,6 +57,7 @@ pub use reduce::ReduceOp;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::deadline::DeadlineThread;
+    pub use crate::environment::duration_variable;
     pub use crate::run_report::{REPORT_TO, RunReport, report_outcome};
     pub use crate::system::{lock, panic_text};
 }

@@ -1,8 +1,13 @@
 //! Settings of one wrapped model.
 
+use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
+use burn::tensor::DType;
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
 
 /// Settings of a [`Ddp`](crate::Ddp). The defaults need no tuning. All ranks must use the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +28,14 @@ pub struct DdpConfig {
     /// Whether Ctrl-C and SIGTERM stop all ranks at the same step, where a launcher started them.
     /// On by default. A second Ctrl-C ends the process at once.
     pub stop_on_signal: bool,
+    /// The element type of forward and backward. f32 by default.
+    #[serde(skip_serializing_if = "Precision::is_full")]
+    pub precision: Precision,
+    /// If set, a step's gradients are scaled down together whenever their global L2 norm is above
+    /// this. [`StepStatistics::grad_norm`](crate::StepStatistics::grad_norm) returns the norm, which
+    /// infinity only measures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_grad_norm: Option<f64>,
 }
 
 impl Default for DdpConfig {
@@ -34,6 +47,8 @@ impl Default for DdpConfig {
             check_every: 200,
             compression: Compression::None,
             stop_on_signal: true,
+            precision: Precision::F32,
+            max_grad_norm: None,
         }
     }
 }
@@ -86,11 +101,84 @@ impl DdpConfig {
         self
     }
 
+    /// Sets [`precision`](Self::precision).
+    #[must_use]
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
+    /// Sets [`max_grad_norm`](Self::max_grad_norm).
+    #[must_use]
+    pub fn with_max_grad_norm(mut self, norm: f64) -> Self {
+        self.max_grad_norm = Some(norm);
+        self
+    }
+
+    /// Fails on a setting that cannot work.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let advice = match (self.compression, self.max_grad_norm) {
+            (Compression::PowerSgd { rank: 0, .. }, _) => "PowerSGD needs a `rank` of at least 1",
+            (_, Some(norm)) if norm.is_nan() || norm <= 0.0 => "`max_grad_norm` must be above 0",
+            _ => return Ok(()),
+        };
+        Err(Error::Usage(advice.into()))
+    }
+
     /// Whether the step that follows `steps` others begins by checking the replicas.
     pub(crate) fn is_check_due(&self, steps: u64) -> bool {
         self.check_every > 0
             && steps.is_multiple_of(self.check_every)
             && (steps > 0 || !self.broadcast_at_start)
+    }
+}
+
+/// The element type in which a step computes. It parses from `f32`, `bf16` or `f16`.
+///
+/// Under the two mixed precisions, `Param::val` gives a 16-bit copy inside a step. Weights,
+/// gradients, accumulation and the optimizer stay in f32, and so does all that runs outside a step.
+/// A model's float inputs go through [`autocast`](crate::autocast).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Nothing is cast.
+    #[default]
+    F32,
+    /// bf16, which has the range of f32 and needs no loss scale.
+    Bf16,
+    /// f16, with a dynamic loss scale, for which the step must call [`backward`](crate::backward).
+    /// If any rank overflows, the step returns no gradients on all, and the scale is halved.
+    F16,
+}
+
+impl Precision {
+    fn is_full(&self) -> bool {
+        *self == Self::F32
+    }
+
+    /// What parameters are cast to.
+    pub(crate) fn dtype(self) -> Option<DType> {
+        match self {
+            Self::F32 => None,
+            Self::Bf16 => Some(DType::BF16),
+            Self::F16 => Some(DType::F16),
+        }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.dtype().unwrap_or(DType::F32).name())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let mut all = [Self::F32, Self::Bf16, Self::F16].into_iter();
+        let unknown = || Error::Usage(format!("`{name}` is no precision: use f32, bf16 or f16"));
+        (all.find(|it| name.eq_ignore_ascii_case(&it.to_string()))).ok_or_else(unknown)
     }
 }
 

@@ -66,6 +66,26 @@ pub enum Error {
     /// it to [`Ddp::recover`](crate::Ddp::recover).
     #[error("a process is joining the job: pass this error to `Ddp::recover`")]
     Joining,
+
+    /// A batch could not be loaded.
+    #[error("{0}")]
+    Data(String),
+
+    /// A step in f16 overflowed even with no loss scale. Every rank gets this error from that step.
+    #[error(
+        "the gradients of step {step} are not finite, even with the loss scale down to 1: if the \
+         data and the learning rate are sound, the model's values are too large for f16, so use bf16"
+    )]
+    #[non_exhaustive]
+    Overflow {
+        /// The number of steps taken.
+        step: u64,
+    },
+
+    /// The work of [`on_first_rank`](crate::ProcessGroup::on_first_rank) failed, for this reason.
+    /// Every rank gets this error from that call.
+    #[error("rank 0 failed at work that it does for all ranks: {0}")]
+    FirstRank(String),
 }
 
 /// The message, because this is what `main` and `unwrap` print.
@@ -83,6 +103,8 @@ impl Error {
             Self::Mismatch(_)
                 | Self::Checkpoint(_)
                 | Self::Drift { .. }
+                | Self::Overflow { .. }
+                | Self::FirstRank(_)
                 | Self::Stopped { .. }
                 | Self::Joining
         )

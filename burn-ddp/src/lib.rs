@@ -62,11 +62,13 @@ pub use checkpoint::parts::{ModuleState, TrainingState};
 #[doc(hidden)]
 pub use comm::DeviceQueue;
 pub use comm::{DeviceChoice, Pending, Placement, ProcessGroup, Transport, TransportChoice};
-pub use config::{CheckpointConfig, Compression, DdpConfig};
+pub use config::{CheckpointConfig, Compression, DdpConfig, Precision};
 #[cfg(feature = "train")]
 pub use data::SampledLoader;
 pub use data::{Batch, Position, Sampler};
-pub use ddp::Ddp;
+#[cfg(feature = "train")]
+pub use ddp::StepLoader;
+pub use ddp::{Ddp, ProgressLog};
 pub use error::{Error, Result};
 #[cfg(feature = "train")]
 #[doc(hidden)]
@@ -78,6 +80,6 @@ pub use learner::{
 };
 pub use nn::SyncBatchNorm;
 pub use params::{digest, with_stable_ids};
-pub use step::{BucketParam, CurrentBatch, GradBucket, HookState};
+pub use step::{BucketParam, CurrentBatch, GradBucket, HookState, autocast, backward, in_f32};
 pub use strategy::{CommHook, Reduction};
 pub use telemetry::StepStatistics;

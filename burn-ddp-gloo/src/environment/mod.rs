@@ -18,6 +18,11 @@ use ancestry::Ancestor;
 use launcher::Launcher;
 use variables::Variables;
 
+/// The time in the environment variable `name`, written as for `BURN_DDP_TIMEOUT`.
+pub fn duration_variable(name: &str) -> Result<Option<std::time::Duration>> {
+    Variables::of_this_process().duration(name)
+}
+
 impl GroupConfig {
     /// The configuration given by burn-ddp-run, torchrun, mpirun, srun, Flux, a Kubernetes Job,
     /// Kubeflow, or by hand in `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.

@@ -11,16 +11,18 @@ pub(crate) fn gather<T>(peers: &HostGroup, label: &str, value: &T) -> Result<Vec
 where
     T: Serialize + DeserializeOwned,
 {
-    let peers = peers.labelled(label);
-    let mut bytes = encode(value)?;
+    let all = gather_bytes(&peers.labelled(label), encode(value)?)?;
+    all.iter().map(|bytes| decode(bytes)).collect()
+}
+
+/// Every rank's `bytes`, by rank. They may differ in length.
+pub(super) fn gather_bytes(peers: &HostGroup, mut bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
     let lengths = peers.all_gather(&[bytes.len() as u64])?;
     let longest = lengths.iter().max().map_or(0, |&len| len as usize);
     bytes.resize(longest, 0);
     let all = peers.all_gather(&bytes)?;
-    let parts = all.chunks(longest).zip(lengths);
-    parts
-        .map(|(part, len)| decode(&part[..len as usize]))
-        .collect()
+    let part = |(rank, len): (usize, u64)| all[rank * longest..][..len as usize].to_vec();
+    Ok(lengths.into_iter().enumerate().map(part).collect())
 }
 
 /// Every rank's `head` and `tail`, by rank, in one round trip. All tails must have one length.

@@ -79,7 +79,7 @@ impl<T> Batch<T> {
     }
 
     #[cfg(feature = "train")]
-    pub(super) fn try_map<U, E>(
+    pub(crate) fn try_map<U, E>(
         self,
         convert: impl FnOnce(T) -> Result<U, E>,
     ) -> Result<Batch<U>, E> {

@@ -20,14 +20,15 @@ type LoadIndices<O> = dyn Fn(Vec<usize>, &Device) -> Result<O, DatasetError> + S
 /// Burn's loader trait has no downcast, so the Learner recognizes our loaders by this list.
 static BUILT: PerGroup<Mutex<Vec<Weak<dyn Any + Send + Sync>>>> = PerGroup::new();
 
-/// Builds a training loader for the Learner that reshuffles across ranks, uses every item exactly
-/// once in an epoch, and resumes or reshards from any step. Give it the whole data set.
+/// Builds a training loader that reshuffles across ranks, uses every item exactly once in an epoch,
+/// and resumes or reshards from any step: for [the Learner](Self::build), or for
+/// [a loop](Self::for_steps). Give it the whole data set.
 pub struct SampledLoader<O> {
     load: Arc<LoadIndices<O>>,
     len: usize,
     batch_size: usize,
     seed: u64,
-    workers: usize,
+    workers: Option<usize>,
 }
 
 impl<O: Send + 'static> SampledLoader<O> {
@@ -45,17 +46,18 @@ impl<O: Send + 'static> SampledLoader<O> {
             }),
             batch_size,
             seed,
-            workers: 0,
+            workers: None,
         }
     }
 
-    /// Loads ahead on this many threads, with no change to the order. The default is none.
+    /// Loads ahead on this many threads, with no change to the order. The default is none for
+    /// the Learner, and one [for a loop](Self::for_steps).
     ///
-    /// If loading draws from the device's random stream, the Learner warns and uses no threads,
-    /// since a run could then not be repeated.
+    /// If loading draws from the device's random stream, they warn and use no threads, since a run
+    /// could then not be repeated. To tell, they load their first 32 batches themselves.
     #[must_use]
     pub fn with_workers(mut self, workers: usize) -> Self {
-        self.workers = workers;
+        self.workers = Some(workers);
         self
     }
 
@@ -71,8 +73,25 @@ impl<O: Send + 'static> SampledLoader<O> {
         batches.map(move |batch| batch.try_map(|indices| load(indices, &device)))
     }
 
-    fn sampler(&self) -> Sampler {
+    pub(crate) fn sampler(&self) -> Sampler {
         Sampler::shuffled(self.len, self.batch_size, self.seed)
+    }
+
+    pub(crate) fn workers(&self) -> Option<usize> {
+        self.workers
+    }
+
+    /// A way to load each of `batches` that is not empty.
+    pub(crate) fn loads<B: Iterator<Item = Batch<Vec<usize>>>>(
+        &self,
+        batches: B,
+        device: &Device,
+    ) -> impl Iterator<Item = Load<O>> + use<O, B> {
+        let (load, device) = (self.load.clone(), device.clone());
+        batches.filter_map(Batch::into_item).map(move |indices| {
+            let (load, device) = (load.clone(), device.clone());
+            Arc::new(move || Ok((load(indices.clone(), &device)?, indices.len()))) as Load<O>
+        })
     }
 
     /// The loader, for a Learner that is distributed over `group`. Anywhere else, it goes through
@@ -139,7 +158,7 @@ impl<O: Send + 'static> Sampled<O> {
     }
 
     pub(crate) fn workers(&self) -> usize {
-        self.settings.workers
+        self.settings.workers.unwrap_or(0)
     }
 
     /// The batches of one of `ranks` in the rest of the epoch at `start`.
@@ -150,13 +169,8 @@ impl<O: Send + 'static> Sampled<O> {
         start: Position,
         device: &Device,
     ) -> impl Iterator<Item = Load<O>> + use<O> {
-        let (load, device) = (self.settings.load.clone(), device.clone());
         let batches = self.sampler().rest_of_epoch(rank, ranks, start);
-        let own = batches.filter(|batch| batch.weight() > 0.0);
-        own.filter_map(Batch::into_item).map(move |indices| {
-            let (load, device) = (load.clone(), device.clone());
-            Arc::new(move || Ok((load(indices.clone(), &device)?, indices.len()))) as Load<O>
-        })
+        (self.settings).loads(batches.filter(|batch| batch.weight() > 0.0), device)
     }
 
     /// A copy that does not warn, for code that knows what each rank should take.
@@ -182,7 +196,7 @@ impl<O: Send + 'static> DataLoader<O> for Sampled<O> {
         }
         let start = Position::at_epoch(self.next_epoch.fetch_add(1, Ordering::Relaxed));
         let mut prefetch = Prefetch::new(self.loads(0, 1, start, &self.device));
-        prefetch.start_workers(self.settings.workers);
+        prefetch.start_workers(self.workers());
         Box::new(Pass {
             batches: Box::new(prefetch.map(|(loaded, _)| loaded)),
             progress: Progress::new(0, self.settings.len, Some("items".into())),

@@ -5,6 +5,8 @@ mod batch;
 mod blocks;
 #[cfg(feature = "train")]
 mod loader;
+#[cfg(feature = "train")]
+mod loading;
 mod order;
 #[cfg(feature = "train")]
 mod prefetch;
@@ -17,6 +19,8 @@ pub(crate) use blocks::Blocks;
 pub(crate) use loader::Sampled;
 #[cfg(feature = "train")]
 pub use loader::SampledLoader;
+#[cfg(feature = "train")]
+pub(crate) use loading::{Draws, Loading};
 pub(crate) use order::{DataOrder, RecentOrders};
 #[cfg(feature = "train")]
 pub(crate) use prefetch::{Load, Loaded, Prefetch, data_error};

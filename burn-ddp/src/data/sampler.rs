@@ -74,7 +74,7 @@ impl Sampler {
         self.share(group.rank(), group.world_size(), position)
     }
 
-    pub(super) fn rest_of_epoch(
+    pub(crate) fn rest_of_epoch(
         self,
         rank: usize,
         ranks: usize,
@@ -105,7 +105,7 @@ impl Sampler {
         self.batch_size.max(1).saturating_mul(ranks)
     }
 
-    fn share(
+    pub(crate) fn share(
         &self,
         rank: usize,
         ranks: usize,

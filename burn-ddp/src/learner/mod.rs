@@ -4,9 +4,11 @@ mod data;
 mod entry;
 mod evaluator;
 mod events;
+mod log;
 mod logging;
 mod metrics;
 mod outputs;
+mod own_renderer;
 mod records;
 mod relay;
 mod renderer;
@@ -22,6 +24,7 @@ mod trainer;
 mod validation;
 
 use std::fmt;
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,6 +49,7 @@ use entry::EntryPoint;
 use logging::ExperimentLog;
 use metrics::{Merges, Recorder};
 use outputs::Courier;
+use own_renderer::{has_own_renderer, no_data};
 use records::Ignore;
 use renderer::StandbyRenderer;
 use review::KeptEpochs;
@@ -204,7 +208,11 @@ impl<M: LearnerModel> DistributedTraining<M> {
         } = self;
         let first_rank = FirstRank::default();
         first_rank.update(&settings.group);
-        if !first_rank.is_us() {
+        let blank = SupervisedTraining::new("", no_data(&settings.group), no_data(&settings.group));
+        let keeps_renderer =
+            first_rank.is_us() && has_own_renderer(&training, blank, SupervisedTraining::renderer);
+        let prints_progress = !keeps_renderer && !io::stdout().is_terminal();
+        if prints_progress || !first_rank.is_us() {
             let standby = StandbyRenderer::new(&first_rank, training.interrupter());
             training = training.renderer(Box::new(standby));
         }
@@ -220,6 +228,7 @@ impl<M: LearnerModel> DistributedTraining<M> {
                 settings,
                 Outputs {
                     first_rank,
+                    prints_progress,
                     recorder,
                     kept_epochs,
                     checkpoint_folder: directory.join("checkpoint"),
@@ -242,6 +251,8 @@ impl<M: LearnerModel> fmt::Debug for DistributedTraining<M> {
 #[derive(Clone)]
 struct Outputs {
     first_rank: FirstRank,
+    /// Whether this rank prints progress lines while it is the first.
+    prints_progress: bool,
     recorder: Recorder,
     kept_epochs: KeptEpochs,
     checkpoint_folder: PathBuf,

@@ -1,6 +1,7 @@
-//! The renderer of a rank that is not the first: silent, until it becomes the first.
+//! The renderer of a rank that shows no dashboard: silent, unless it becomes the first on a terminal.
 
 use std::error::Error;
+use std::io::{self, IsTerminal, Write};
 
 use burn::train::logger::{EvaluationProgressLogger, TrainingProgressLogger};
 use burn::train::metric::MetricDefinition;
@@ -36,8 +37,13 @@ impl StandbyRenderer {
         }
     }
 
+    /// One that never shows anything but a summary.
+    pub(super) fn silent() -> Box<dyn MetricsRenderer> {
+        Box::new(Self::new(&FirstRank::default(), Interrupter::new()))
+    }
+
     fn show(&mut self, call: impl FnOnce(&mut dyn MetricsRenderer)) {
-        if self.shown.is_none() && self.first_rank.is_us() {
+        if self.shown.is_none() && self.first_rank.is_us() && io::stdout().is_terminal() {
             let mut renderer = default_renderer(self.interrupter.clone(), Some(self.epoch - 1));
             for definition in self.definitions.drain(..) {
                 renderer.register_metric(definition);
@@ -52,6 +58,11 @@ impl StandbyRenderer {
             call(renderer.as_mut());
         }
     }
+}
+
+/// Only the first rank is given a summary.
+fn print(summary: Option<LearnerSummary>) -> Result<(), Box<dyn Error>> {
+    Ok(summary.map_or(Ok(()), |summary| writeln!(io::stdout(), "{summary}"))?)
 }
 
 /// A method that only passes its call on to the renderer that is shown, if one is.
@@ -79,9 +90,10 @@ impl MetricsRendererTraining for StandbyRenderer {
     forward!(update_valid(state: MetricState));
 
     fn on_train_end(&mut self, summary: Option<LearnerSummary>) -> Result<(), Box<dyn Error>> {
-        self.shown
-            .as_mut()
-            .map_or(Ok(()), |renderer| renderer.on_train_end(summary))
+        match &mut self.shown {
+            Some(renderer) => renderer.on_train_end(summary),
+            None => print(summary),
+        }
     }
 }
 
@@ -121,9 +133,10 @@ impl MetricsRendererEvaluation for StandbyRenderer {
     forward!(update_test(name: EvaluationName, state: MetricState));
 
     fn on_test_end(&mut self, summary: Option<LearnerSummary>) -> Result<(), Box<dyn Error>> {
-        self.shown
-            .as_mut()
-            .map_or(Ok(()), |renderer| renderer.on_test_end(summary))
+        match &mut self.shown {
+            Some(renderer) => renderer.on_test_end(summary),
+            None => print(summary),
+        }
     }
 }
 

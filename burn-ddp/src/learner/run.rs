@@ -8,6 +8,7 @@ use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingCompone
 
 use super::data::{Batches, DataSplit, Loaders, Wish, explain_twins};
 use super::events::Events;
+use super::log::RunLog;
 use super::review::Review;
 use super::roll_call::RollCall;
 use super::saver::Saver;
@@ -32,6 +33,7 @@ struct Run<'a, M: LearnerModel> {
     trainer: Trainer<'a, M>,
     loaders: Loaders<M>,
     events: Events<'a, M>,
+    log: RunLog<'a>,
     saver: Saver<'a>,
     review: Review<'a, M>,
 }
@@ -77,6 +79,7 @@ pub(super) fn train<M: LearnerModel>(
         trainer: Trainer::start(learner, &mut settings, accumulation)?,
         loaders: Loaders::new(&group, (&train, &valid), wish, device),
         events,
+        log: RunLog::new(&group, recorder, outputs.prints_progress, burn.num_epochs)?,
         saver: Saver::new(outputs),
         review: Review {
             checkpointer: burn.checkpointer.as_mut(),
@@ -188,6 +191,7 @@ impl<M: LearnerModel> Run<'_, M> {
         let mut batches = self.loaders.batches(&mut share);
         let every = self.settings.checkpoint_every;
         (self.events).begin_training((self.position, data.train_items), every > 0)?;
+        self.log.begin_training(data.train_items);
         let mut is_checkpoint_due = false;
         loop {
             let own = self.load_step(&mut batches);
@@ -274,6 +278,8 @@ impl<M: LearnerModel> Run<'_, M> {
             let model = self.trainer.learner.model();
             explain_twins(&self.group, twins, data.sharding(), batches, &model)?;
         }
+        let (stepper, span) = (&self.trainer.stepper, (start, self.position));
+        self.log.step(stepper, &mut self.events, span, own_items)?;
         Ok(true)
     }
 
@@ -293,6 +299,7 @@ impl<M: LearnerModel> Run<'_, M> {
         };
         let merged = (self.events).merge(self.group.host(), (Split::Train, self.epoch()), items)?;
         self.outputs.recorder.commit(&merged);
+        self.log.end_split(&merged);
         Ok(())
     }
 
@@ -316,6 +323,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 continue;
             }
             self.outputs.recorder.commit(&merged);
+            self.log.end_split(&merged);
             return Ok(Flow::Continue);
         }
     }

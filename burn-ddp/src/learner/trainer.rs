@@ -8,7 +8,7 @@
 use std::sync::Once;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::optim::GradientsAccumulator;
+use burn::optim::{GradientsAccumulator, GradientsParams};
 use burn::train::{Learner, LearnerModel, TrainStep};
 use serde::{Deserialize, Serialize};
 
@@ -106,10 +106,10 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         self.write_back(&model)?;
         // The optimizer can then update the parameters in place.
         drop(module);
-        Ok(sum?.map(|mut sum| {
+        Ok(sum?.map(|sum| {
             self.adopted_rate = None;
             self.learner.lr_step();
-            self.learner.optimizer_step(sum.grads());
+            self.learner.optimizer_step(sum);
             taken
         }))
     }
@@ -138,9 +138,9 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         ),
         roll_call: &RollCall,
         taken: &mut Taken<M>,
-    ) -> Result<Option<GradientsAccumulator<M>>> {
+    ) -> Result<Option<GradientsParams>> {
         let (totals, group) = (&roll_call.totals, self.stepper.group.clone());
-        let (mut own, mut sum) = (own.into_iter(), GradientsAccumulator::new());
+        let (mut own, mut sum) = (own.into_iter(), GradientsAccumulator::<M>::new());
         // The first of the micro-batches that wait for the step's last exchange.
         let mut waiting_since = None;
         for (index, total) in totals.iter().enumerate() {
@@ -212,13 +212,14 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
                 sum.accumulate(model.module, gradients);
             }
         }
-        self.stepper.end_step(model).map(|()| Some(sum))
+        let mut sum = sum.grads();
+        self.stepper.end_step(model, &mut sum).map(|()| Some(sum))
     }
 
     fn tell_of_edits(&self, is_too_late: bool) {
         let mut message = String::from(
             "the `TrainStep` edits its gradients, so the ranks exchange them in every micro-batch. \
-             Let the optimizer clip, and they do so once in a step",
+             Clip with `DdpConfig::with_max_grad_norm` or in the optimizer, and they do so once in a step",
         );
         if is_too_late {
             message += &format!(

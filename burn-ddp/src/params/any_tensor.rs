@@ -26,6 +26,8 @@ pub(crate) trait AnyTensor: Any + Send + Sync {
     fn insert_gradient(&self, into: &mut GradientsParams, id: ParamId, gradient: Tensor<1>);
     /// For floats: the gradient under `id`, as it is.
     fn gradient(&self, among: &GradientsParams, id: ParamId) -> Option<DispatchTensor>;
+    /// For floats: the gradient under `id`, flat.
+    fn flat_gradient(&self, among: &GradientsParams, id: ParamId) -> Option<Tensor<1>>;
 }
 
 impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K> {
@@ -66,5 +68,9 @@ impl<const D: usize, K: Basic + Send + Sync + 'static> AnyTensor for Tensor<D, K
 
     fn gradient(&self, among: &GradientsParams, id: ParamId) -> Option<DispatchTensor> {
         among.get::<D>(id).map(Tensor::into_dispatch)
+    }
+
+    fn flat_gradient(&self, among: &GradientsParams, id: ParamId) -> Option<Tensor<1>> {
+        among.get::<D>(id).map(|it| flatten(it.without_autodiff()))
     }
 }

@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use burn::module::ParamId;
 
-use super::View;
+use super::loss_scale::Scaling;
 use super::micro_batch::{MicroBatch, State};
+use super::{Stepper, View};
 use crate::comm::PerGroup;
 use crate::params::Inventory;
 use crate::support::lock;
-use crate::tape::{Ladder, Taps};
+use crate::tape::Taps;
 use crate::{Error, ProcessGroup, Result};
 
 /// For forward on any thread.
@@ -37,20 +38,28 @@ pub(crate) struct ActiveMicroBatch {
 impl ActiveMicroBatch {
     /// The micro-batch stays active until the result is dropped.
     pub(super) fn begin(
-        group: &ProcessGroup,
+        stepper: &Stepper,
         inventory: &Arc<Inventory>,
-        ladder: &Ladder,
         weight: f64,
         (state, view): (State, View),
     ) -> Arc<Self> {
+        let (group, ladder) = (&stepper.group, &stepper.ladder);
         let is_last = matches!(state, State::Computing(_));
         let device = inventory.device.clone().unwrap_or_else(|| group.device());
         let leaves = inventory.leaves();
         let leaves = leaves.map(|(index, it)| (index, it.autodiff_id, it.tensor.dispatch()));
-        let micro_batch = MicroBatch::new(group, inventory, weight, state, view);
+        let scaling = stepper.loss_scale().map(Scaling::new);
+        let micro_batch = MicroBatch::new(group, inventory, weight, (state, view), scaling);
+        let compute = (device, stepper.config.precision.dtype());
         let active = Arc::new(Self {
             weight,
-            taps: Taps::new(device, inventory.entries.len(), leaves, ladder, micro_batch),
+            taps: Taps::new(
+                compute,
+                inventory.entries.len(),
+                leaves,
+                ladder,
+                micro_batch,
+            ),
             group: group.clone(),
             is_last,
             groups_to_check: Mutex::default(),
@@ -64,7 +73,16 @@ impl ActiveMicroBatch {
     /// The micro-batch that runs on `group`, or else on this thread.
     pub(crate) fn find(group: &ProcessGroup) -> Option<Arc<Self>> {
         let own = lock(&ON_GROUP.get_or(group, Mutex::default)).upgrade();
-        own.or_else(|| ON_THIS_THREAD.with_borrow(Weak::upgrade))
+        own.or_else(Self::on_this_thread)
+    }
+
+    pub(super) fn on_this_thread() -> Option<Arc<Self>> {
+        ON_THIS_THREAD.with_borrow(Weak::upgrade)
+    }
+
+    /// Runs `visit`, if the step has a loss scale.
+    pub(super) fn with_scaling<T>(&self, visit: impl FnOnce(&mut Scaling) -> T) -> Option<T> {
+        (self.taps).with_listener(|micro_batch, _| micro_batch.intake.scaling.as_mut().map(visit))
     }
 
     /// Makes the step fail with `error`, unless it has failed already.

@@ -11,6 +11,8 @@ use super::accumulated::Accumulated;
 use super::closing::Closing;
 use super::edits::{Edits, Given};
 use super::exchange::{Exchange, Reducer};
+use super::intake::Intake;
+use super::loss_scale::Scaling;
 use super::{Gradients, View};
 use crate::params::Inventory;
 use crate::support::warn;
@@ -34,8 +36,8 @@ pub(super) struct MicroBatch {
     bypassed: Vec<bool>,
     /// By entry, what the last backward gave to the closure, if edits are reported.
     given: Vec<Option<Given>>,
-    /// Under `View::Own`: this rank's gradients that have left in buckets, and the step's averages.
-    own: Gradients,
+    pub(super) intake: Intake,
+    /// Under `View::Own`, the step's averages.
     averages: Gradients,
 }
 
@@ -67,6 +69,9 @@ pub(super) enum Outcome {
 
 impl Listener for MicroBatch {
     fn on_gradient(&mut self, backward: &mut Backward) {
+        if let Err(error) = self.intake.ensure_scaled(self.group.rank()) {
+            self.attempt::<()>(|_| Err(error));
+        }
         self.attempt(|this| match this.exchange(backward)? {
             // Between two collectives, the ranks would launch different numbers of buckets.
             Some((_, exchange)) if !backward.recording.has_collectives_ahead() => {
@@ -91,9 +96,15 @@ impl Listener for MicroBatch {
             self.bypassed[entry] |= bypassed[entry];
             if let Some(gradient) = gradient {
                 self.got_gradient[entry] = true;
-                let flat = (self.view != View::Loop).then(|| gradient.clone());
+                let is_kept = self.view != View::Loop || self.intake.scaling.is_some();
+                let flat = is_kept.then(|| gradient.clone());
                 let both = flat.zip(backward.give(entry, gradient));
                 self.given[entry] = both.map(|(flat, shaped)| Given { flat, shaped });
+                if let Some((scaling, given)) =
+                    (self.intake.scaling.as_mut()).zip(self.given[entry].as_ref())
+                {
+                    scaling.note_given(self.inventory.entries[entry].id, given);
+                }
             }
         }
         self.backwards += 1;
@@ -105,8 +116,8 @@ impl MicroBatch {
         group: &ProcessGroup,
         inventory: &Arc<Inventory>,
         weight: f64,
-        mut state: State,
-        view: View,
+        (mut state, view): (State, View),
+        scaling: Option<Scaling>,
     ) -> Self {
         let entries = inventory.entries.len();
         if let State::Computing(Reducer { accumulated, .. }) = &mut state
@@ -126,7 +137,7 @@ impl MicroBatch {
             got_gradient: vec![false; entries],
             bypassed: vec![false; entries],
             given: vec![None; entries],
-            own: vec![None; if view.is_own() { entries } else { 0 }],
+            intake: Intake::new(if view.is_own() { entries } else { 0 }, scaling),
             averages: Vec::new(),
         }
     }
@@ -170,7 +181,7 @@ impl MicroBatch {
     fn launch(&mut self, count: usize, backward: &mut Backward) -> Result<()> {
         match &mut self.state {
             State::Exchanging(reducer, exchange) => {
-                exchange.launch(reducer, count, |entry| take(backward, entry, &mut self.own))
+                exchange.launch(reducer, count, |entry| self.intake.send(backward, entry))
             }
             _ => Ok(()),
         }
@@ -180,8 +191,10 @@ impl MicroBatch {
     /// gives the entries that bypassed the taps.
     fn reduce(&mut self, backward: &mut Backward) -> Result<(Gradients, Vec<bool>)> {
         let bypassed = backward.bypassed();
-        let mut take_all = || (0..bypassed.len()).map(|it| backward.take(it)).collect();
-        match self.take_state() {
+        let state = self.take_state();
+        let take = |entry| self.intake.take(backward, entry);
+        let take_all = || (0..bypassed.len()).map(take).collect();
+        match state {
             State::Alone => {
                 self.state = State::Alone;
                 Ok((take_all(), bypassed))
@@ -195,14 +208,14 @@ impl MicroBatch {
                 Ok((gradients, bypassed))
             }
             State::Exchanging(mut reducer, exchange) => {
-                let take = |entry| take(backward, entry, &mut self.own);
+                let take = |entry| self.intake.send(backward, entry);
                 let reduced =
                     (self.meter).waiting(|| exchange.finish(&mut reducer, &bypassed, take));
                 self.state = State::Computing(reducer);
                 let (mut gradients, bypassed) = reduced?;
                 if self.view.is_own() {
                     self.averages = gradients;
-                    gradients = self.own.iter_mut().map(Option::take).collect();
+                    gradients = self.intake.take_sent();
                 }
                 Ok((gradients, bypassed))
             }
@@ -342,13 +355,4 @@ impl MicroBatch {
     fn take_state(&mut self) -> State {
         std::mem::replace(&mut self.state, State::Ended)
     }
-}
-
-/// Removes the gradient of `entry` from `backward`, and keeps it in `own` if that has room.
-fn take(backward: &mut Backward, entry: usize, own: &mut Gradients) -> Option<Tensor<1>> {
-    let gradient = backward.take(entry);
-    if let Some(kept) = own.get_mut(entry) {
-        kept.clone_from(&gradient);
-    }
-    gradient
 }

@@ -7,6 +7,7 @@
 //! 3. After the last micro-batch, the ranks agree that the step is over, in [`closing`].
 //!
 //! The Learner may make several micro-batches of one step "the last", and add up their results.
+//! The step's gradients then pass an [`inspection`].
 
 mod accumulated;
 mod active;
@@ -18,11 +19,15 @@ mod collectives;
 mod current;
 mod edits;
 mod exchange;
+mod inspection;
+mod intake;
 mod joiners;
+mod loss_scale;
 mod micro_batch;
 mod opening;
 mod phase;
 mod plan;
+mod precision;
 mod signals;
 mod stepper;
 mod strategy;
@@ -39,9 +44,11 @@ pub use bucket::{BucketParam, GradBucket};
 pub use current::CurrentBatch;
 pub(crate) use edits::View;
 pub(crate) use joiners::{Joiners, turned_away};
+pub(crate) use loss_scale::LossScale;
 pub(crate) use opening::Opening;
 pub(crate) use phase::Phase;
 pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
+pub use precision::{autocast, backward, in_f32};
 pub(crate) use stepper::{Findings, MicroBatchKind, Stepper};
 pub use strategy::HookState;
 pub(crate) use strategy::{Route, Strategy};

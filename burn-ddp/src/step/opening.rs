@@ -26,7 +26,8 @@ pub(crate) struct Opening {
     wants_timeline: u8,
     on_gpu: u8,
     accumulates: u8,
-    padding: [u8; 2],
+    wants_report: u8,
+    padding: u8,
 }
 
 impl Opening {
@@ -38,6 +39,7 @@ impl Opening {
             sees_joiner: stepper.group.host().has_waiting_joiners().into(),
             changed_a_buffer: (!changes.is_empty()).into(),
             wants_timeline: stepper.meter.wants_timeline().into(),
+            wants_report: stepper.meter.wants_report().into(),
             on_gpu: launches_kernels(&stepper.device).into(),
             accumulates: stepper.phase.step().is_some().into(),
             ..Self::zeroed()
@@ -70,6 +72,7 @@ pub(super) fn open<T>(
         None => gather_plain::<_, u8>(&peers, own(), &[])?.0,
     };
     let first_with = |flag: fn(&Opening) -> u8| all.iter().position(|rank| flag(rank) == 1);
+    stepper.meter.set_report_due(all[0].wants_report == 1);
 
     if let Some(rank) = first_with(|rank| rank.got_signal) {
         stepper.answer_signals();

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use burn::prelude::*;
+
 use super::accumulated::Accumulated;
 use super::{HookState, Planner};
 use crate::Error;
@@ -20,6 +22,10 @@ pub(crate) struct OpenStep {
     pub(super) before: Arc<Inventory>,
     /// The number of those that have ended.
     pub(super) micro_batches: u64,
+    /// Their weights together.
+    pub(super) weight: f64,
+    /// Under a loss scale, a number that is finite unless one of them has overflowed.
+    pub(super) probe: Option<Tensor<1>>,
     /// What is waiting for the next exchange.
     pub(super) accumulated: Accumulated,
     /// What the last exchange has left.
@@ -41,6 +47,8 @@ impl Phase {
         *self = Self::InStep(Box::new(OpenStep {
             before: inventory.clone(),
             micro_batches: 0,
+            weight: 0.0,
+            probe: None,
             accumulated: Accumulated::default(),
             exchanged: None,
         }));

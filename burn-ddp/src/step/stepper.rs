@@ -1,5 +1,6 @@
 //! Runs micro-batches, so that each step happens whole or not at all.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Once};
 use std::time::Instant;
@@ -14,7 +15,8 @@ use super::micro_batch::{MicroBatch, Outcome, State};
 use super::phase::Exchanged;
 use super::signals::SignalWatch;
 use super::{
-    ActiveMicroBatch, HookState, Joiners, Opening, Phase, Planner, Strategy, Twins, View, opening,
+    ActiveMicroBatch, HookState, Joiners, LossScale, Opening, Phase, Planner, Strategy, Twins,
+    View, inspection, opening, precision,
 };
 use crate::comm::gather_plain;
 use crate::data::RecentOrders;
@@ -22,8 +24,8 @@ use crate::params::{AnyModel, Inventory, Model, compare_layouts};
 use crate::support::{mix, panic_text, short_hash, warn};
 use crate::tape::Ladder;
 use crate::telemetry::{Activity, Meter};
-use crate::tensor::read;
-use crate::{Batch, DdpConfig, Error, ProcessGroup, Result, StepStatistics};
+use crate::tensor::{read, sum};
+use crate::{Batch, DdpConfig, Error, Precision, ProcessGroup, Result, StepStatistics};
 
 /// Takes one model through its steps.
 pub(crate) struct Stepper {
@@ -41,11 +43,13 @@ pub(crate) struct Stepper {
     pub(crate) buffers: BufferSync,
     /// Those of the last step.
     pub(crate) statistics: Option<StepStatistics>,
+    /// That of all this rank's batches in the last step.
+    pub(crate) last_weight: f64,
     pub(crate) meter: Arc<Meter>,
     /// Whether all ranks draw the same numbers in a run's first micro-batch, so that dropout does
     /// not hide twins.
     pub(crate) shares_first_stream: bool,
-    ladder: Ladder,
+    pub(super) ladder: Ladder,
     signals: Option<SignalWatch>,
     bypass_warning: Once,
 }
@@ -59,6 +63,8 @@ pub(crate) struct Progress {
     pub(crate) planner: Planner,
     pub(crate) hook_state: HookState,
     pub(crate) data_orders: RecentOrders,
+    /// `None` until a step in f16 has ended.
+    pub(crate) loss_scale: Option<LossScale>,
 }
 
 /// Where a micro-batch stands in its step.
@@ -90,6 +96,7 @@ impl Stepper {
         device: Device,
         strategy: Arc<dyn Strategy>,
     ) -> Result<Self> {
+        precision::check_device(config.precision, &device, group.rank())?;
         // This follows from the user's seed if there is one, and is random otherwise.
         let options = (&device.clone().inner(), DType::F32);
         let draw = read(Tensor::<1>::random([4], Distribution::Default, options))?;
@@ -108,6 +115,7 @@ impl Stepper {
             progress,
             buffers: BufferSync::new(group, config.sync_buffers),
             statistics: None,
+            last_weight: 0.0,
             phase: Phase::BetweenSteps,
             ladder: Ladder::default(),
             meter: Meter::of(group),
@@ -140,7 +148,14 @@ impl Stepper {
         let body = |model: &M, item: Option<T>| {
             item.map_or_else(GradientsParams::new, |item| body(model, item))
         };
-        match catch_unwind(AssertUnwindSafe(|| self.run(kind, model, batch, body))) {
+        let (setting, rank) = (self.config.precision, self.group.rank());
+        let explain = |panic: Box<dyn Any + Send>| {
+            precision::explain(setting, panic_text(&*panic), rank)
+                .map(Err)
+                .ok_or(panic)
+        };
+        match catch_unwind(AssertUnwindSafe(|| self.run(kind, model, batch, body))).or_else(explain)
+        {
             Ok(result) => (self.group.report(result)).inspect_err(|_| self.roll_back(model)),
             Err(panic) => {
                 let (step, text) = (self.progress.steps, panic_text(&*panic));
@@ -167,8 +182,7 @@ impl Stepper {
         let started = meter.begin(self.group.bytes_sent());
         let (inventory, state) = self.begin(kind, model, &batch)?;
 
-        let active =
-            ActiveMicroBatch::begin(&self.group, &inventory, &self.ladder, weight, (state, view));
+        let active = ActiveMicroBatch::begin(self, &inventory, weight, (state, view));
         let call = || {
             active
                 .taps
@@ -218,6 +232,9 @@ impl Stepper {
         meter.note(Activity::MicroBatch, started..Instant::now());
         if let Phase::InStep(step) = &mut self.phase {
             step.micro_batches += 1;
+            step.weight += weight;
+            let probe = active.with_scaling(|it| it.probe.take()).flatten();
+            step.probe = sum(step.probe.take(), probe.filter(|_| weight > 0.0));
             step.accumulated = kept.unwrap_or_default();
             step.exchanged = exchanged.or(step.exchanged.take());
         }
@@ -235,6 +252,7 @@ impl Stepper {
         batch: &Batch<T>,
     ) -> Result<(Arc<Inventory>, State)> {
         let inventory = model.inventory()?;
+        precision::check_weights(self.config.precision, &inventory, self.group.rank())?;
         let is_whole = matches!(kind, MicroBatchKind::Last { scale: 1.0, .. })
             && (self.phase.step()).is_none_or(|step| step.accumulated.weight == 0.0);
         let is_alone = is_whole && batch.weight() > 0.0 && self.is_alone();
@@ -244,6 +262,8 @@ impl Stepper {
             let reducer = meter.waiting(open)?;
             return Ok((reducer.step.inventory.clone(), State::Computing(reducer)));
         }
+        self.meter
+            .set_report_due(is_alone && self.meter.wants_report());
         let inventory = Arc::new(inventory);
         let accumulated = self.phase.enter(&inventory);
         Ok(match is_alone {
@@ -283,28 +303,64 @@ impl Stepper {
             && !self.meter.wants_timeline()
     }
 
-    /// Makes the step count, after its last micro-batch. Every rank makes this call.
-    pub(crate) fn end_step<M: Module>(&mut self, model: &mut Model<M>) -> Result<()> {
-        let exchanged = match &mut self.phase {
-            Phase::InStep(step) => step.exchanged.take(),
-            _ => None,
+    /// Makes the step count, after its last micro-batch, and leaves in its `gradients` what the
+    /// optimizer should get. Every rank makes this call.
+    pub(crate) fn end_step<M: Module>(
+        &mut self,
+        model: &mut Model<M>,
+        gradients: &mut GradientsParams,
+    ) -> Result<()> {
+        let result = self.commit(model, gradients);
+        (self.group.report(result)).inspect_err(|_| self.roll_back(model))
+    }
+
+    fn commit<M: Module>(
+        &mut self,
+        model: &mut Model<M>,
+        gradients: &mut GradientsParams,
+    ) -> Result<()> {
+        let (step, scale) = (self.progress.steps, self.loss_scale());
+        let verdict = inspection::inspect(self, gradients)?;
+        let next =
+            |it: LossScale| (it.next(verdict.has_overflowed)).ok_or(Error::Overflow { step });
+        let next_scale = scale.map(next).transpose()?;
+        let (exchanged, weight) = match &mut self.phase {
+            Phase::InStep(step) => (step.exchanged.take(), step.weight),
+            _ => (None, 0.0),
         };
         let writer = exchanged.as_ref().and_then(|it| it.timeline_writer);
-        let statistics = (self.meter).end_step(&self.group, self.progress.steps, writer);
-        let statistics = (self.group.report(statistics)).inspect_err(|_| self.roll_back(model))?;
-        if let Some(exchanged) = exchanged {
+        self.statistics = Some(StepStatistics {
+            grad_norm: verdict.norm,
+            loss_scale: scale.map(|it| it.value),
+            skipped: verdict.has_overflowed,
+            ..self.meter.end_step(&self.group, step, writer)?
+        });
+        // An overflow may have reached batch norm's statistics and a hook's remainders too.
+        if verdict.has_overflowed {
+            self.restore_buffers(model);
+        } else if let Some(exchanged) = exchanged {
             self.progress.planner = exchanged.planner;
             self.progress.hook_state = exchanged.hook_state;
         }
-        (self.statistics, self.phase) = (Some(statistics), Phase::BetweenSteps);
-        self.progress.steps += 1;
+        (self.phase, self.last_weight) = (Phase::BetweenSteps, weight);
+        (self.progress.steps, self.progress.loss_scale) = (step + 1, next_scale);
         self.reseed_between_steps();
         Ok(())
+    }
+
+    /// That of the coming step, if it has one.
+    pub(super) fn loss_scale(&self) -> Option<LossScale> {
+        let is_scaled = self.config.precision == Precision::F16;
+        is_scaled.then(|| self.progress.loss_scale.unwrap_or_default())
     }
 
     /// Forgets the step under way, if there is one, and puts back the buffers that it changed.
     pub(crate) fn roll_back<M: Module>(&mut self, model: &mut Model<M>) {
         self.meter.discard();
+        self.restore_buffers(model);
+    }
+
+    fn restore_buffers<M: Module>(&mut self, model: &mut Model<M>) {
         self.buffers.mark_unsynced();
         if let Some(step) = self.phase.step() {
             model.restore_buffers(&step.before, |_| true);

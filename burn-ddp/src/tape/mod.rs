@@ -4,6 +4,7 @@
 //! is local. The facts relied on: nodes run by depth, deepest first; a node is one deeper than its
 //! deepest parent, tracked or not; and a recorded operation holds a reference to each parent.
 
+mod casts;
 mod ladder;
 mod leaf;
 mod ops;
@@ -15,6 +16,7 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::{Dispatch, DispatchDevice};
 use burn::prelude::*;
 
+pub(crate) use casts::Casts;
 pub(crate) use ladder::Ladder;
 use ops::{Backprop, Callback, Decorator};
 pub(crate) use taps::{Backward, Listener, Recording, Taps};

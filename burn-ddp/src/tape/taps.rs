@@ -12,11 +12,12 @@ use std::time::Instant;
 
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::prelude::*;
+use burn::tensor::DType;
 
 use super::leaf::{Leaf, open_leaves};
 use super::tapped::Tapped;
 use super::uses::Uses;
-use super::{Backprop, Callback, Decorator, Gradients, Ladder, autodiff_id, record};
+use super::{Backprop, Callback, Casts, Decorator, Gradients, Ladder, autodiff_id, record};
 use crate::support::{lock, warn};
 use crate::tensor::{cast, sum};
 
@@ -42,6 +43,7 @@ pub(crate) struct Taps<L: ?Sized> {
     on_anchor: Callback,
     ladder: Ladder,
     entry_of_id: HashMap<u64, usize>,
+    casts: Option<Casts>,
     state: Mutex<State<L>>,
 }
 
@@ -85,9 +87,9 @@ pub(crate) struct Backward<'a> {
 
 impl<L: Listener> Taps<L> {
     /// `leaves` are the trainable ones among `entries` tensors, each with its entry and its
-    /// [`autodiff_id`].
+    /// [`autodiff_id`]. Forward gets the parameters as `dtype`, if there is one.
     pub(crate) fn new(
-        device: Device,
+        (device, dtype): (Device, Option<DType>),
         entries: usize,
         leaves: impl Iterator<Item = (usize, Option<u64>, DispatchTensor)>,
         ladder: &Ladder,
@@ -122,6 +124,7 @@ impl<L: Listener> Taps<L> {
                 }),
                 ladder: ladder.clone(),
                 entry_of_id,
+                casts: dtype.map(Casts::new),
                 state: Mutex::new(State {
                     recording,
                     listener,
@@ -143,6 +146,11 @@ impl<L: Listener> Taps<L> {
         let met = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::met_older_graph);
         recording.met_older_graph = recording.leaves.iter().map(met).collect();
         result
+    }
+
+    /// Those of mixed precision.
+    pub(crate) fn casts(&self) -> Option<&Casts> {
+        self.casts.as_ref()
     }
 
     /// Reaches the listener from outside backward.
@@ -208,14 +216,23 @@ impl<L: Listener + ?Sized> Taps<L> {
         });
         let Some(entry) = entry else {
             state.recording.uses.add_frozen();
-            return parameter;
+            drop(state);
+            return match &self.casts {
+                Some(casts) if parameter.is_tracked() => casts.apply(parameter),
+                Some(casts) => casts.copy_of(parameter),
+                None => parameter,
+            };
         };
         let level = state.recording.uses.add(entry);
         let rung = self.rung(level);
         drop(state);
 
+        let value = match &self.casts {
+            Some(casts) => casts.copy_of(parameter),
+            None => parameter,
+        };
         let taps = Arc::downgrade(self);
-        self.record_anchored(parameter, rung, move |node| {
+        self.record_anchored(value, rung, move |node| {
             let gradient = node.take_gradient();
             match taps.upgrade() {
                 Some(taps) => taps.catch(entry, level, gradient, node.gradients()),

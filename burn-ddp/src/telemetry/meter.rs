@@ -29,7 +29,34 @@ pub(super) type Span = (Activity, Range<Instant>);
 /// Notes what a rank does from the end of one step to the end of the next.
 pub(crate) struct Meter {
     state: Mutex<State>,
+    reports: Mutex<Reports>,
     timeline: Timeline,
+}
+
+/// What the progress line needs from step to step.
+#[derive(Default)]
+struct Reports {
+    wanted_at: Option<Instant>,
+    is_due: bool,
+    times: Times,
+}
+
+/// Seconds, over several steps.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Times {
+    pub(super) worked: f64,
+    pub(super) exposed: f64,
+    pub(super) steps: u64,
+}
+
+impl Times {
+    pub(super) fn work_per_step(&self) -> f64 {
+        self.worked / self.steps.max(1) as f64
+    }
+
+    pub(super) fn exposed_share(&self) -> f64 {
+        self.exposed / (self.worked + self.exposed).max(f64::MIN_POSITIVE)
+    }
 }
 
 #[derive(Default)]
@@ -48,12 +75,36 @@ impl Meter {
         static METERS: PerGroup<Meter> = PerGroup::new();
         METERS.get_or(group, || Self {
             state: Mutex::default(),
+            reports: Mutex::default(),
             timeline: Timeline::from_env(!group.is_subgroup()),
         })
     }
 
     pub(crate) fn wants_timeline(&self) -> bool {
         self.timeline.is_wanted()
+    }
+
+    pub(super) fn want_report_at(&self, time: Option<Instant>) {
+        lock(&self.reports).wanted_at = time;
+    }
+
+    /// Whether it is time for a progress line, by this rank's own clock.
+    pub(crate) fn wants_report(&self) -> bool {
+        (lock(&self.reports).wanted_at).is_some_and(|time| time <= Instant::now())
+    }
+
+    /// Notes what the ranks have agreed for the step under way.
+    pub(crate) fn set_report_due(&self, is_due: bool) {
+        lock(&self.reports).is_due = is_due;
+    }
+
+    pub(super) fn is_report_due(&self) -> bool {
+        lock(&self.reports).is_due
+    }
+
+    /// Those of the steps since the last call.
+    pub(super) fn take_times(&self) -> Times {
+        std::mem::take(&mut lock(&self.reports).times)
     }
 
     /// Marks the start of a micro-batch.
@@ -102,6 +153,7 @@ impl Meter {
         step: u64,
         writer: Option<usize>,
     ) -> Result<StepStatistics> {
+        let worked = self.worked();
         let state = std::mem::take(&mut *lock(&self.state));
         let total = |wanted: fn(&Activity) -> bool| {
             covered(state.spans.iter().filter(|(activity, _)| wanted(activity)))
@@ -115,11 +167,16 @@ impl Meter {
                 .bytes_sent()
                 .saturating_sub(state.bytes_before.unwrap_or(u64::MAX)),
             slowest_rank: state.slowest_rank,
+            ..StepStatistics::default()
         };
         if let Some(writer) = writer {
             self.timeline
                 .add(group.host(), writer, step, &state.spans)?;
         }
+        let times = &mut lock(&self.reports).times;
+        times.worked += worked.as_secs_f64();
+        times.exposed += statistics.exposed.as_secs_f64();
+        times.steps += 1;
         lock(&self.state).since = Some(Instant::now());
         Ok(statistics)
     }

@@ -1,6 +1,7 @@
-//! Where the time of a step goes.
+//! Where the time of a step goes, and how far training has come.
 
 mod meter;
+mod progress;
 mod timeline;
 
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use meter::{Activity, Meter};
+pub(crate) use progress::{Place, Reporter};
 
 /// One step as this rank saw it, with all of its micro-batches.
 ///
@@ -30,4 +32,15 @@ pub struct StepStatistics {
     /// The rank that worked longest since the step before, loading data included. All ranks name
     /// the same.
     pub slowest_rank: usize,
+    /// The global L2 norm of the step's gradients before they were clipped, if
+    /// [`DdpConfig::max_grad_norm`](crate::DdpConfig::max_grad_norm) is set and the step was not
+    /// skipped. It is the same on all ranks.
+    #[serde(default)]
+    pub grad_norm: Option<f64>,
+    /// What the loss was multiplied by, under [`Precision::F16`](crate::Precision::F16).
+    #[serde(default)]
+    pub loss_scale: Option<f64>,
+    /// Whether f16 overflowed on any rank, so that the step returned no gradients on all.
+    #[serde(default)]
+    pub skipped: bool,
 }

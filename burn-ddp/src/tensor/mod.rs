@@ -29,7 +29,11 @@ pub(crate) fn unflatten<const D: usize>(
     shape: Shape,
     device: &Device,
 ) -> Tensor<D> {
-    let tensor: Tensor<D> = flat.reshape(shape);
+    with_autodiff_of(flat.reshape(shape), device)
+}
+
+/// Gives a tensor without autodiff the autodiff setting of `device`.
+pub(crate) fn with_autodiff_of<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor<D> {
     match device.gradient_checkpointing_strategy() {
         Some(strategy) => tensor
             .autodiff()
@@ -116,6 +120,16 @@ pub(crate) fn launches_kernels(device: &Device) -> bool {
         burn::backend::DispatchDevice::Cube(_) => true,
         _ => false,
     }
+}
+
+/// Whether `device` refuses an operation on two element types. CubeCL's own kernels read both as
+/// one, so there only Burn's fusion layer does.
+pub(crate) fn checks_dtypes(device: &Device) -> bool {
+    #[cfg(feature = "cubecl")]
+    let is_fused = cube::IS_FUSED;
+    #[cfg(not(feature = "cubecl"))]
+    let is_fused = false;
+    is_fused || !launches_kernels(device)
 }
 
 /// Describes how `device` rounds. Ranks with equal descriptions compute equal optimizer steps.

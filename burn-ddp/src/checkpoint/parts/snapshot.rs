@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Parts, Record, Sink};
 use crate::Result;
 use crate::data::RecentOrders;
-use crate::step::{LaunchOrder, Planner, Stepper};
+use crate::step::{LaunchOrder, LossScale, Planner, Stepper};
 
 pub(in crate::checkpoint) const PROGRESS: &str = "progress";
 /// The hook state that is equal on all ranks. It is left out when there is none.
@@ -19,6 +19,8 @@ pub(in crate::checkpoint) struct Snapshot {
     order: Option<LaunchOrder>,
     #[serde(default)]
     data_orders: RecentOrders,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    loss_scale: Option<LossScale>,
 }
 
 pub(super) fn save(stepper: &Stepper, sink: &mut Sink) -> Result<()> {
@@ -28,6 +30,7 @@ pub(super) fn save(stepper: &Stepper, sink: &mut Sink) -> Result<()> {
         seed: progress.seed,
         order: progress.planner.order(),
         data_orders: progress.data_orders.clone(),
+        loss_scale: progress.loss_scale,
     };
     sink(PROGRESS, Record::of_value(&snapshot)?)?;
     match progress.hook_state.shared.is_empty() {
@@ -53,6 +56,7 @@ impl Snapshot {
         (progress.steps, progress.seed) = (self.steps, self.seed);
         progress.planner = Planner::with_order(self.order);
         progress.data_orders = self.data_orders;
+        progress.loss_scale = self.loss_scale;
         progress.hook_state.shared = hooks.into_tensors(&stepper.device);
         stepper.reseed_between_steps();
     }

@@ -1,19 +1,11 @@
 //! One rank's way through its share of an epoch.
 
-use std::collections::VecDeque;
-
 use burn::data::dataloader::DataLoader;
-use burn::data::dataset::DatasetError;
 use burn::prelude::*;
-use burn::tensor::{DType, Distribution};
 
 use super::source::Loader;
-use crate::data::{Load, Loaded, Prefetch, data_error};
+use crate::data::{Draws, Load, Loaded, Loading};
 use crate::support::mix;
-use crate::tensor::read;
-
-/// So many of a run's batches are watched for draws, and then the first of each epoch.
-const WATCHED_BATCHES: usize = 32;
 
 /// What one rank has left to do in an epoch.
 pub(in crate::learner) enum Share<O> {
@@ -34,23 +26,6 @@ pub(in crate::learner) struct Pass<O> {
 pub(in crate::learner) enum Batches<'a, O> {
     Loads(Loading<'a, O>),
     Pass(Passing<'a, O>),
-}
-
-pub(in crate::learner) struct Loading<'a, O> {
-    prefetch: Prefetch<'a, O>,
-    /// The workers that have yet to start, and the device whose random stream they would share.
-    waiting: Option<(usize, Device)>,
-    draws: Draws,
-    /// Those since the last [`Batches::keep_from_here`], and how many of them are to come again.
-    recent: (VecDeque<Load<O>>, usize),
-}
-
-/// What is known of whether loading draws from the device's random stream.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::learner) enum Draws {
-    /// So many batches have been watched, and have not.
-    NotSoFar(usize),
-    Yes,
 }
 
 pub(in crate::learner) struct Passing<'a, O> {
@@ -102,13 +77,9 @@ impl<O: Send + 'static> Share<O> {
     pub(in crate::learner) fn batches(&mut self, device: &Device, draws: Draws) -> Batches<'_, O> {
         match self {
             Self::Pass(pass) => pass.batches(),
-            Self::Loads(loads, workers) => Batches::Loads(Loading {
-                prefetch: Prefetch::new(loads),
-                waiting: (*workers > 0 && draws != Draws::Yes)
-                    .then(|| (*workers, device.clone().inner())),
-                draws,
-                recent: Default::default(),
-            }),
+            Self::Loads(loads, workers) => {
+                Batches::Loads(Loading::new(loads, *workers, device, draws))
+            }
         }
     }
 }
@@ -124,8 +95,8 @@ impl<O: Send + 'static> Batches<'_, O> {
 
     /// Marks the place that [`rewind`](Self::rewind) goes back to.
     pub(in crate::learner) fn keep_from_here(&mut self) {
-        if let Self::Loads(Loading { recent, .. }) = self {
-            recent.0.drain(..recent.0.len() - recent.1);
+        if let Self::Loads(loading) = self {
+            loading.keep_from_here();
         }
     }
 
@@ -134,15 +105,15 @@ impl<O: Send + 'static> Batches<'_, O> {
     }
 
     pub(in crate::learner) fn rewind(&mut self) {
-        if let Self::Loads(Loading { recent, .. }) = self {
-            recent.1 = recent.0.len();
+        if let Self::Loads(loading) = self {
+            loading.rewind();
         }
     }
 
     /// The first batch since that place, loaded once more.
     pub(super) fn first_again(&self) -> Option<Loaded<O>> {
         match self {
-            Self::Loads(loading) => Some(loading.recent.0.front()?()),
+            Self::Loads(loading) => loading.first_again(),
             Self::Pass(_) => None,
         }
     }
@@ -170,48 +141,6 @@ impl<O: Send + 'static> Batches<'_, O> {
             Self::Loads(_) => None,
         }
     }
-}
-
-impl<O: Send + 'static> Loading<'_, O> {
-    fn next(&mut self, reseed: impl Fn()) -> Option<Loaded<O>> {
-        reseed();
-        if let (recent, again @ 1..) = &mut self.recent {
-            *again -= 1;
-            return Some(recent[recent.len() - 1 - *again]());
-        }
-        let (Some((workers, device)), Draws::NotSoFar(watched)) = (self.waiting.take(), self.draws)
-        else {
-            return self.fetch();
-        };
-        // A device has one random stream, and threads that share it get other numbers in each run.
-        // So workers start only once some batches have left the stream alone.
-        let untouched = draw(&device);
-        reseed();
-        let batch = self.fetch()?;
-        Some(untouched.and_then(|untouched| {
-            self.draws = Draws::NotSoFar(watched + 1);
-            if draw(&device)? != untouched {
-                self.draws = Draws::Yes;
-            } else if watched + 1 < WATCHED_BATCHES {
-                self.waiting = Some((workers, device));
-            } else {
-                self.prefetch.start_workers(workers);
-            }
-            batch
-        }))
-    }
-
-    fn fetch(&mut self) -> Option<Loaded<O>> {
-        let (loaded, load) = self.prefetch.next()?;
-        self.recent.0.push_back(load);
-        Some(loaded)
-    }
-}
-
-fn draw(device: &Device) -> Result<Vec<u8>, DatasetError> {
-    let numbers = Tensor::<1>::random([4], Distribution::Default, (device, DType::F32));
-    let numbers = read(numbers).map_err(|error| data_error(error.to_string()))?;
-    Ok(numbers.as_bytes().to_vec())
 }
 
 impl<O> Passing<'_, O> {

@@ -21,12 +21,11 @@ pub(super) use source::{Loader, Source};
 pub(super) use twins::explain_twins;
 
 use crate::comm::{gather, on_any_rank};
-use crate::data::DataOrder;
+use crate::data::{DataOrder, Draws};
 use crate::elastic::Terms;
 use crate::nn::has_plain_batch_norm;
 use crate::support::warn;
 use crate::{Error, Position, ProcessGroup, Result, Sampler};
-use batches::Draws;
 use sharding::Chooser;
 use start_line::Layout;
 use survey::{Kind, Survey};
@@ -195,7 +194,7 @@ impl<M: LearnerModel> Loaders<M> {
 
     fn note_draws(&mut self, draws: Draws) {
         if draws == Draws::Yes && self.draws != Draws::Yes {
-            self.warn(notices::DRAWS_NUMBERS);
+            self.warn(Draws::WARNING);
         }
         self.draws = draws;
     }

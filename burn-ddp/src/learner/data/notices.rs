@@ -17,10 +17,6 @@ pub(super) const SETS_DIFFER: &str = "the ranks' training sets have one length, 
 pub(super) const READS_ALL_FIRST: &str = "the training loader is not one of Burn's, so it was read \
     through once to check its length: `with_sharding(Sharding::Blocks)` trusts that instead";
 
-pub(super) const DRAWS_NUMBERS: &str = "loading a batch draws from the device's random stream, \
-    which threads cannot share and still repeat a run. So batches are loaded on the training \
-    thread, and the workers are unused: move the augmentation into the `TrainStep` to use them";
-
 pub(super) fn inexact_resume(epoch: usize) -> String {
     format!(
         "epoch {epoch} goes on by skipping items of the loader, whose order cannot be checked. If \

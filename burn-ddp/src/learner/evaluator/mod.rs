@@ -6,6 +6,7 @@
 mod rounds;
 
 use std::fmt::{self, Display};
+use std::io::{self, IsTerminal};
 use std::sync::{Arc, Mutex};
 
 use burn::data::dataloader::DataLoader;
@@ -15,9 +16,9 @@ use burn::train::{
     EvaluationResult, EvaluatorBuilder, EvaluatorComponentTypesMarker, InferenceStep, Interrupter,
 };
 
-use super::FirstRank;
 use super::data::{Loader, Source};
 use super::outputs::Courier;
+use super::own_renderer::has_own_renderer;
 use super::renderer::StandbyRenderer;
 use super::stopping::{failure, share_reason_to_stop};
 use crate::comm::gather;
@@ -126,14 +127,8 @@ impl<M: Module + ModuleDisplay + InferenceStep + 'static> DistributedEvaluator<M
         if let Some(error) = interrupter.error() {
             warn(&format!("evaluation failed: {error}"));
         }
-        let silent = || {
-            Box::new(StandbyRenderer::new(
-                &FirstRank::default(),
-                Interrupter::new(),
-            )) as _
-        };
         EvaluationResult {
-            renderer: renderer.unwrap_or_else(silent),
+            renderer: renderer.unwrap_or_else(StandbyRenderer::silent),
             interrupted: interrupter.interruption(),
             error: interrupter.error(),
         }
@@ -164,7 +159,13 @@ impl<M: Module + ModuleDisplay + InferenceStep + 'static> DistributedEvaluator<M
         if group.rank() == 0 {
             let sets = sets.into_iter().map(|(name, it)| (name, Arc::new(it) as _));
             let model = Evaluated { model: self.model };
-            let result = self.setup.builder.build(model).eval_all(sets);
+            let mut builder = self.setup.builder;
+            if !io::stdout().is_terminal()
+                && !has_own_renderer(&builder, Builder::new(""), Builder::renderer)
+            {
+                builder = builder.renderer(StandbyRenderer::silent());
+            }
+            let result = builder.build(model).eval_all(sets);
             let (error, stop) = (result.error, result.interrupted);
             let mut ending = lock(&ending);
             if !ending.is_over && ending.finished_sets < count {

@@ -63,6 +63,8 @@ struct Current {
     /// The batches that Burn's metrics are working on.
     expected: VecDeque<Shown>,
     tallies: Tallies,
+    /// Of the batches since the last progress line.
+    recent: Tallies,
     logs: Logs,
     /// Not logged until the split is committed: validation may have to be done again.
     held: Vec<MetricsUpdate>,
@@ -159,6 +161,16 @@ impl Recorder {
             .for_each(|it| state.merges.set(it, None));
         state.notices.refuted(&merged);
         merged
+    }
+
+    pub(super) fn take_recent(&self) -> Tallies {
+        std::mem::take(&mut lock(&self.0).current.recent)
+    }
+
+    /// The values of those metrics that merge.
+    pub(super) fn merge_recent(&self, ranks: &[Tallies]) -> BTreeMap<String, f64> {
+        let merges = &lock(&self.0).merges;
+        Merged::empty(Split::Train, 0).with(ranks, 0, merges).values
     }
 
     pub(super) fn discard(&self) {
@@ -350,6 +362,10 @@ impl MetricLogger for Recorder {
             let tally = state.current.tallies.entry(name.to_string()).or_default();
             let value = NumericEntry::deserialize(&entry.serialized_entry.serialized);
             let value = value.ok().filter(|_| is_numeric);
+            if let Some(batch) = batch {
+                let recent = state.current.recent.entry(name.to_string()).or_default();
+                recent.add((name, state.merges.of(name)), value.clone(), batch);
+            }
             match batch {
                 Some(batch) => tally.add((name, state.merges.of(name)), value, batch),
                 None => tally.end(state.merges.of(name), value.map(|it| it.current())),

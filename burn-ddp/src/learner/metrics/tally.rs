@@ -163,9 +163,9 @@ impl Tally {
 /// The whole-set values of one split.
 #[derive(Debug)]
 pub(crate) struct Merged {
-    pub(super) split: Split,
-    pub(super) epoch: usize,
-    pub(super) values: BTreeMap<String, f64>,
+    pub(crate) split: Split,
+    pub(crate) epoch: usize,
+    pub(crate) values: BTreeMap<String, f64>,
     /// The metrics whose values cover only so many of the split's items.
     pub(crate) partial: BTreeMap<String, usize>,
     pub(super) items: usize,

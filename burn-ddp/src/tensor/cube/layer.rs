@@ -17,6 +17,8 @@ use burn_fusion::{Fusion, FusionBackend, NoOp, get_client};
 type Compute = Box<dyn Fn(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + Sync>;
 
 pub(super) trait Layer: Backend {
+    const IS_FUSED: bool;
+
     fn resolve(tensor: FloatTensor<Self>) -> CubeTensor;
     fn register(tensor: CubeTensor) -> FloatTensor<Self>;
     fn identity(tensor: &FloatTensor<Self>) -> u64;
@@ -37,6 +39,8 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl Layer for CubeBackend {
+    const IS_FUSED: bool = false;
+
     fn resolve(tensor: CubeTensor) -> CubeTensor {
         tensor
     }
@@ -62,6 +66,8 @@ impl Layer for CubeBackend {
 }
 
 impl<B: FusionBackend<FloatTensorPrimitive = CubeTensor>> Layer for Fusion<B> {
+    const IS_FUSED: bool = true;
+
     fn resolve(tensor: FloatTensor<Self>) -> CubeTensor {
         tensor.client.clone().resolve_tensor_float::<B>(tensor)
     }

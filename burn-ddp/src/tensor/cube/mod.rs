@@ -19,6 +19,9 @@ use crate::{Error, Result};
 use layer::Layer;
 pub(crate) use packing::{can_pack, pack, unpack};
 
+/// Whether Burn was built with its fusion layer.
+pub(crate) const IS_FUSED: bool = <Cube as Layer>::IS_FUSED;
+
 /// Launches the kernels that compute `tensor`, without waiting for them, and gives its memory.
 pub(crate) fn resolve(tensor: Tensor<1>) -> Result<CubeTensor> {
     let primitive = tensor

@@ -1,4 +1,8 @@
-//! The wrapper that a training loop talks to.
+//! What a training loop talks to: the wrapper, its loader and its log.
+
+#[cfg(feature = "train")]
+mod loader;
+mod log;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -16,9 +20,12 @@ use crate::step::{MicroBatchKind, Stepper, Strategy, View};
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
 use crate::{
-    Batch, CheckpointConfig, CommHook, Compression, CurrentBatch, DdpConfig, Error, HookState,
-    Position, ProcessGroup, Result, StepStatistics, TrainingState,
+    Batch, CheckpointConfig, CommHook, CurrentBatch, DdpConfig, Error, HookState, Position,
+    ProcessGroup, Result, StepStatistics, TrainingState,
 };
+#[cfg(feature = "train")]
+pub use loader::StepLoader;
+pub use log::ProgressLog;
 
 /// Keeps one model's replicas identical while they train on different data.
 ///
@@ -93,9 +100,36 @@ impl Ddp {
             &mut Model::new(model),
         );
         let result = (self.micro_batch(kind, model, batch, body))
-            .and_then(|gradients| self.stepper.end_step(model).map(|()| gradients));
+            .and_then(|mut it| self.stepper.end_step(model, &mut it).map(|()| it));
         self.report_a_stop(result.as_ref().err());
         self.outcome_of("step", result)
+    }
+
+    /// A step over any number of micro-batches, whose `body` returns a value, such as the loss,
+    /// beside its gradients. It [accumulates](Self::accumulate) all but the last.
+    ///
+    /// Returns the step's gradients, and this rank's values, each with the weight of its batch, as
+    /// [`ProcessGroup::weighted_mean`] takes them. Those of batches with no weight are left out.
+    pub fn step_with<M: Module, T, V>(
+        &mut self,
+        model: &mut M,
+        batches: impl IntoIterator<Item = Batch<T>>,
+        mut body: impl FnMut(&M, T) -> (GradientsParams, V),
+    ) -> Result<(GradientsParams, Vec<(V, f64)>)> {
+        let (mut batches, mut values) = (batches.into_iter(), Vec::new());
+        let mut batch = batches.next().unwrap_or_else(Batch::empty);
+        loop {
+            let weight = batch.weight();
+            let body = |model: &M, item| {
+                let (gradients, value) = body(model, item);
+                values.extend((weight > 0.0).then_some((value, weight)));
+                gradients
+            };
+            match batches.next() {
+                Some(next) => self.accumulate(model, std::mem::replace(&mut batch, next), body)?,
+                None => return Ok((self.step_on(model, batch, body)?, values)),
+            }
+        }
     }
 
     /// Adds a micro-batch to the coming step, with no communication. Inside `body`, gradients are
@@ -149,7 +183,8 @@ impl Ddp {
         self.stepper.progress.steps
     }
 
-    /// Where the time of the last step went. `None` before the first. It does not communicate.
+    /// Where the time of the last step went, the norm of its gradients and its loss scale. `None`
+    /// before the first. It does not communicate.
     pub fn statistics(&self) -> Option<StepStatistics> {
         self.stepper.statistics
     }
@@ -374,9 +409,7 @@ pub(crate) fn start(
     config: DdpConfig,
     hook: Option<Box<dyn CommHook>>,
 ) -> Result<Stepper> {
-    if let Compression::PowerSgd { rank: 0, .. } = config.compression {
-        return Err(Error::Usage("PowerSGD needs a `rank` of at least 1".into()));
-    }
+    config.validate()?;
     // This comes first, because lazy parameters draw their values when they are first read.
     let inventory = model.inventory()?;
     let device = inventory.device.clone().unwrap_or_else(|| group.device());
