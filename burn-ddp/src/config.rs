@@ -137,7 +137,7 @@ impl DdpConfig {
 ///
 /// Under the two mixed precisions, `Param::val` gives a 16-bit copy inside a step. Weights,
 /// gradients, accumulation and the optimizer stay in f32, and so does all that runs outside a step.
-/// A model's float inputs go through [`autocast`](crate::autocast).
+/// A model's float inputs and embeddings go through [`autocast`](crate::autocast).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Precision {

@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(long, default_value = "2")]
     pub ranks: NonZeroUsize,
     /// The number of optimizer steps, over which the learning rate rises and falls.
-    #[arg(long, default_value_t = 300)]
+    #[arg(long, default_value_t = 400)]
     pub steps: u64,
     /// Save and end after this step, with the learning rates of the whole run.
     #[arg(long, value_name = "STEP")]
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
     /// The windows of text in one micro-batch of one rank.
-    #[arg(long, default_value = "8")]
+    #[arg(long, default_value = "16")]
     pub batch: NonZeroUsize,
     /// The micro-batches in a step.
     #[arg(long, default_value = "1")]
@@ -39,7 +39,7 @@ pub struct Args {
     /// The share of activations that is dropped.
     #[arg(long, default_value_t = 0.0, value_parser = below_one)]
     pub dropout: f64,
-    /// The highest learning rate. The default is 0.4 / width, or 0.0001 with `--init`.
+    /// The highest learning rate. The default is 0.128 / width, or 0.0001 with `--init`.
     #[arg(long, value_parser = below_one)]
     pub rate: Option<f64>,
     /// The type of forward and backward: f32, bf16 or f16.

@@ -8,6 +8,7 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::{gelu_approximate, softmax};
+use burn_ddp::autocast;
 
 #[derive(Clone, Copy, Debug)]
 pub struct GptConfig {
@@ -99,16 +100,17 @@ impl Gpt {
         let ([batch, len], device) = (tokens.dims(), tokens.device());
         let positions = Tensor::arange(0..len as i64, &device).unsqueeze();
         let future = Tensor::<2, Bool>::tril_mask([len, len], 0, &device).unsqueeze();
-        let x = self.wte.forward(tokens) + self.wpe.forward(positions);
+        // Under mixed precision, embeddings stay in f32 and all other weights are cast.
+        let x = autocast(self.wte.forward(tokens) + self.wpe.forward(positions));
         let x = (self.h.iter()).fold(self.dropout.forward(x), |x, it| it.forward(x, &future));
         let x = self.ln_f.forward(x).reshape([(batch * len) as i64, -1]);
-        x.matmul(self.wte.weight.val().transpose())
+        x.matmul(autocast(self.wte.weight.val()).transpose())
     }
 
     /// The mean cross-entropy of each token of `windows` but the first, given those before it.
     pub fn loss(&self, windows: Tensor<2, Int>) -> Tensor<1> {
         let len = windows.dims()[1] - 1;
-        // Under mixed precision too, the loss is best taken in f32.
+        // 16 bits would round a rare token's probability away.
         let logits = self
             .forward(windows.clone().narrow(1, 0, len))
             .cast(DType::F32);

@@ -44,7 +44,7 @@ impl<'a> Training<'a> {
         Ok(Self {
             args,
             group,
-            loader: loader.for_steps(args.accumulate.get()),
+            loader: StepLoader::new(loader, args.accumulate.get()),
             ddp,
             time: Duration::ZERO,
             model,
@@ -114,7 +114,7 @@ fn number(loss: Tensor<1>) -> f32 {
 
 /// It rises over the first tenth of the steps, and then falls to a tenth along a cosine.
 fn learning_rate(args: &Args, step: u64) -> f64 {
-    let from_scratch = 0.4 / args.width.get() as f64;
+    let from_scratch = 0.128 / args.width.get() as f64;
     let peak = (args.rate).unwrap_or(if args.init.is_some() {
         1e-4
     } else {

@@ -24,18 +24,24 @@ mod closures;
 mod collectives;
 mod compression;
 mod fine_tuning;
+mod global_norm;
 mod half_precision;
+mod loss_scale;
 mod many_tensors;
+mod mixed_precision;
 mod overlap;
+mod progress;
 mod random_graphs;
 mod seeding;
 mod several_backwards;
 mod shared_weights;
+mod step_loader;
 mod subgroups;
 mod sync_batch_norm;
 mod tensor_kinds;
 mod uneven_data;
 mod unused_parameters;
+mod values;
 
 /// The world sizes that every test runs at.
 const SIZES: [usize; 2] = [2, 3];

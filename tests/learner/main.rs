@@ -12,6 +12,8 @@ mod loaders;
 mod metrics;
 mod models;
 mod outputs;
+mod precision;
+mod progress;
 mod random_jobs;
 mod resuming;
 mod scripted;

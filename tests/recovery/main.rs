@@ -27,6 +27,7 @@ mod deaths;
 mod joiners;
 mod journal;
 mod misfits;
+mod mixed_precision;
 mod outputs;
 mod probe;
 mod schedules;

@@ -22,7 +22,7 @@ static BUILT: PerGroup<Mutex<Vec<Weak<dyn Any + Send + Sync>>>> = PerGroup::new(
 
 /// Builds a training loader that reshuffles across ranks, uses every item exactly once in an epoch,
 /// and resumes or reshards from any step: for [the Learner](Self::build), or for
-/// [a loop](Self::for_steps). Give it the whole data set.
+/// [a loop](crate::StepLoader). Give it the whole data set.
 pub struct SampledLoader<O> {
     load: Arc<LoadIndices<O>>,
     len: usize,
@@ -51,7 +51,7 @@ impl<O: Send + 'static> SampledLoader<O> {
     }
 
     /// Loads ahead on this many threads, with no change to the order. The default is none for
-    /// the Learner, and one [for a loop](Self::for_steps).
+    /// the Learner, and one [for a loop](crate::StepLoader).
     ///
     /// If loading draws from the device's random stream, they warn and use no threads, since a run
     /// could then not be repeated. To tell, they load their first 32 batches themselves.

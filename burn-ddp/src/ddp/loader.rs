@@ -7,7 +7,6 @@ use crate::support::warn;
 use crate::{Batch, Ddp, Error, Position, Result, SampledLoader};
 
 /// Gives a custom loop this rank's batches, step by step, and loads ahead on threads.
-/// [`SampledLoader::for_steps`] makes it.
 ///
 /// A step's batches follow from the [`Position`] and the group's size alone. So a loop that lists
 /// its position among its state resumes and recovers with no item lost or repeated.
@@ -25,20 +24,18 @@ struct Ahead<O> {
     loading: Loading<'static, O>,
 }
 
-impl<O: Send + 'static> SampledLoader<O> {
-    /// A loader for a loop whose steps have so many `micro_batches`; 0 counts as 1. It has one
-    /// worker, unless [`with_workers`](Self::with_workers) says otherwise.
-    pub fn for_steps(self, micro_batches: usize) -> StepLoader<O> {
-        StepLoader {
-            source: self,
+impl<O: Send + 'static> StepLoader<O> {
+    /// For steps of so many `micro_batches`; 0 counts as 1. It has one worker, unless
+    /// [`SampledLoader::with_workers`] says otherwise.
+    pub fn new(source: SampledLoader<O>, micro_batches: usize) -> Self {
+        Self {
+            source,
             micro_batches: micro_batches.max(1),
             draws: Draws::NotSoFar(0),
             ahead: None,
         }
     }
-}
 
-impl<O: Send + 'static> StepLoader<O> {
     /// This rank's micro-batches for the step of `ddp` that begins at `position`, and the position
     /// after it. An epoch's last step may have fewer. It does not communicate.
     pub fn load(&mut self, ddp: &Ddp, position: Position) -> Result<(Vec<Batch<O>>, Position)> {

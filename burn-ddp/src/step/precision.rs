@@ -11,7 +11,8 @@ use crate::tensor::{checks_dtypes, widened};
 use crate::{Error, Precision, Result};
 
 /// Casts `tensor` to the 16-bit type in which the step on this thread computes. Burn does not mix
-/// element types, so a model's float inputs need this under mixed [`Precision`].
+/// element types, so under mixed [`Precision`] a model's float inputs need this, and so does the
+/// output of an `Embedding`, which stays in f32.
 ///
 /// Anywhere else it returns `tensor`, so the same forward serves f32, validation and plain Burn.
 pub fn autocast<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
@@ -88,9 +89,9 @@ pub(super) fn explain(precision: Precision, panic: &str, rank: usize) -> Option<
     (is_mismatch && precision != Precision::F32).then(|| {
         Error::Usage(format!(
             "rank {rank}: an operation mixed {precision} with another type ({panic}). Pass the \
-             model's float inputs through `burn_ddp::autocast`, cast its output to f32 before the \
-             loss, and run layers with tensors of their own, such as `BatchNorm`, in \
-             `burn_ddp::in_f32`"
+             model's float inputs and the output of each `Embedding` through `burn_ddp::autocast`, \
+             cast the model's output to f32 before the loss, and run layers with f32 tensors of \
+             their own, such as `BatchNorm`, in `burn_ddp::in_f32`"
         ))
     })
 }

@@ -1,10 +1,11 @@
 //! The 16-bit copies of parameters that forward gets under mixed precision.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use burn::backend::DispatchTensor;
+use burn::module::ModuleVisitor;
 use burn::prelude::*;
 use burn::tensor::DType;
 
@@ -66,4 +67,29 @@ impl Casts {
         let is_ordinary = matches!(dtype, DType::F32 | DType::Flex32 | DType::F16 | DType::BF16);
         is_ordinary && dtype != self.dtype && !IS_SUSPENDED.get()
     }
+}
+
+/// The paths of the tables of Burn's `Embedding`, which are not cast. Its backward adds up a
+/// token's gradients one by one, and in bf16 that sum stops growing after a few hundred.
+pub(super) fn embedding_tables<M: Module>(module: &M) -> HashSet<String> {
+    #[derive(Default)]
+    struct Finder {
+        path: Vec<String>,
+        found: HashSet<String>,
+    }
+    impl ModuleVisitor for Finder {
+        fn enter_module(&mut self, field: &str, container: &str) {
+            self.path.push(field.into());
+            if (container, field) == ("Struct:Embedding", "weight") {
+                self.found.insert(self.path.join("."));
+            }
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.path.pop();
+        }
+    }
+    let mut finder = Finder::default();
+    module.visit(&mut finder);
+    finder.found
 }

@@ -1,5 +1,6 @@
 //! Makes `Param::val` return a tap.
 
+use std::collections::HashSet;
 use std::sync::Weak;
 
 use burn::module::{Param, Reparameterization, Reparameterizer};
@@ -10,10 +11,11 @@ use super::{Listener, Taps, autodiff_id};
 #[derive(Module, Debug)]
 pub(super) struct Tapped {
     #[module(skip)]
-    pub(super) taps: Weak<Taps<dyn Listener>>,
+    taps: Weak<Taps<dyn Listener>>,
     /// The [`autodiff_id`] of the parameter, unless it is frozen.
     #[module(skip)]
-    pub(super) leaf: Option<u64>,
+    leaf: Option<u64>,
+    may_cast: bool,
 }
 
 impl Reparameterization for Tapped {
@@ -21,24 +23,31 @@ impl Reparameterization for Tapped {
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         match self.taps.upgrade() {
-            Some(taps) => taps.tap(self.leaf, base),
+            Some(taps) => taps.tap(self.leaf, base, self.may_cast),
             None => base,
         }
     }
 }
 
 /// A parameter with a reparameterization of its own keeps that one, and so bypasses the taps.
-impl Reparameterizer for Tapped {
-    type Reparam = Self;
+pub(super) struct Tapper {
+    pub(super) taps: Weak<Taps<dyn Listener>>,
+    /// The paths of the parameters that mixed precision leaves as they are.
+    pub(super) uncast: HashSet<String>,
+}
+
+impl Reparameterizer for Tapper {
+    type Reparam = Tapped;
 
     fn reparameterize<const D: usize>(
         &mut self,
-        _: &str,
+        path: &str,
         param: Param<Tensor<D>>,
-    ) -> (Param<Tensor<D>>, Option<Self>) {
-        let tapped = Self {
+    ) -> (Param<Tensor<D>>, Option<Tapped>) {
+        let tapped = Tapped {
             taps: self.taps.clone(),
             leaf: autodiff_id(&param).filter(|_| param.is_require_grad()),
+            may_cast: !self.uncast.contains(path),
         };
         (param, Some(tapped))
     }

@@ -6,7 +6,7 @@
 //! A gradient *bypasses* the taps if forward got the parameter other than by `Param::val`.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -14,8 +14,9 @@ use burn::backend::{Dispatch, DispatchTensor};
 use burn::prelude::*;
 use burn::tensor::DType;
 
+use super::casts::embedding_tables;
 use super::leaf::{Leaf, open_leaves};
-use super::tapped::Tapped;
+use super::tapped::Tapper;
 use super::uses::Uses;
 use super::{Backprop, Callback, Casts, Decorator, Gradients, Ladder, autodiff_id, record};
 use crate::support::{lock, warn};
@@ -136,21 +137,13 @@ impl<L: Listener> Taps<L> {
     /// Runs `body` on a tapped clone of `model`. The user's own stays as it is.
     pub(crate) fn run<M: Module, T>(self: &Arc<Self>, model: &M, body: impl FnOnce(&M) -> T) -> T {
         let taps = Arc::downgrade(self);
-        let result = body(
-            &model
-                .clone()
-                .apply_reparameterization(Tapped { taps, leaf: None }),
-        );
+        let uncast = (self.casts.as_ref()).map_or_else(HashSet::new, |_| embedding_tables(model));
+        let result = body(&(model.clone()).apply_reparameterization(Tapper { taps, uncast }));
         // At once, because any later clone or drop of a parameter would change the answer.
         let recording = &mut lock(&self.state).recording;
         let met = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::met_older_graph);
         recording.met_older_graph = recording.leaves.iter().map(met).collect();
         result
-    }
-
-    /// Those of mixed precision.
-    pub(crate) fn casts(&self) -> Option<&Casts> {
-        self.casts.as_ref()
     }
 
     /// Reaches the listener from outside backward.
@@ -197,16 +190,23 @@ impl<L: Listener> Taps<L> {
 }
 
 impl<L: Listener + ?Sized> Taps<L> {
+    /// Those of mixed precision.
+    pub(crate) fn casts(&self) -> Option<&Casts> {
+        self.casts.as_ref()
+    }
+
     /// Puts a tap on one use of `parameter`, if that is one of our leaves, or the leaf `original`
     /// after a `ModuleMapper` has cast it.
     pub(super) fn tap<const D: usize>(
         self: &Arc<Self>,
         original: Option<u64>,
         parameter: Tensor<D>,
+        may_cast: bool,
     ) -> Tensor<D> {
         if IS_LISTENING.get() {
             return parameter;
         }
+        let casts = self.casts().filter(|_| may_cast);
         let mut state = lock(&self.state);
         let entry_of = |id: Option<u64>| self.entry_of_id.get(&id?).copied();
         let entry = entry_of(autodiff_id(&parameter)).or_else(|| {
@@ -217,7 +217,7 @@ impl<L: Listener + ?Sized> Taps<L> {
         let Some(entry) = entry else {
             state.recording.uses.add_frozen();
             drop(state);
-            return match &self.casts {
+            return match casts {
                 Some(casts) if parameter.is_tracked() => casts.apply(parameter),
                 Some(casts) => casts.copy_of(parameter),
                 None => parameter,
@@ -227,7 +227,7 @@ impl<L: Listener + ?Sized> Taps<L> {
         let rung = self.rung(level);
         drop(state);
 
-        let value = match &self.casts {
+        let value = match casts {
             Some(casts) => casts.copy_of(parameter),
             None => parameter,
         };
