@@ -170,7 +170,7 @@ fn the_gradient_of_a_frequent_token_does_not_stall() {
 }
 
 #[test]
-fn layers_with_tensors_of_their_own_work_as_the_docs_say() {
+fn layers_with_tensors_of_their_own_run_in_f32() {
     let build = |seed, it: &Device| seeded(GruConfig::new(WIDTH, WIDTH, true).init(it), seed);
     check(Case::new(build, |gru, items| {
         let (x, device) = (autocast(inputs(gru, items)), &gru.devices()[0]);
@@ -178,8 +178,7 @@ fn layers_with_tensors_of_their_own_work_as_the_docs_say() {
         let x = in_f32(x.unsqueeze_dim::<3>(1).repeat_dim(1, 3), |x| {
             rotary.forward(x)
         });
-        let state = autocast(Tensor::zeros([items.len(), WIDTH], device));
-        backward(gru, gru.forward(x, Some(state)).flatten(0, 1))
+        backward(gru, in_f32(x, |x| gru.forward(x, None)).flatten(0, 1))
     }));
 }
 

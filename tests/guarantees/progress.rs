@@ -56,8 +56,6 @@ fn the_first_rank_prints_the_mean_over_all_when_a_line_is_due() {
 fn the_last_line_covers_all_steps_since_the_one_before() {
     let job = Job::new().with_env("BURN_DDP_LOG_INTERVAL", "1h");
     let lines = lines(&job, 2, 3).concat();
-    assert!(
-        matches!(&lines[..], [it] if it.starts_with("step 3/3: loss 2.7500,")),
-        "{lines:?}"
-    );
+    let starts = Vec::from_iter(lines.iter().filter_map(|it| it.split(',').next()));
+    assert_eq!(starts, ["step 1/3: loss 1.7500", "step 3/3: loss 3.2500"]);
 }

@@ -8,7 +8,7 @@ use crate::{Ddp, ProcessGroup, Result};
 
 type Sums = BTreeMap<String, WeightedSum>;
 
-/// Has rank 0 print a line on standard output every few seconds, and after the last step:
+/// Has rank 0 print a line on standard output every few seconds, and after the first and last steps:
 ///
 /// ```text
 /// step 120/300: loss 2.4312, grad norm 0.8127, 310 items/s, 4% exposed, 19 s left

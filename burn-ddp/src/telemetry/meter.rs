@@ -37,7 +37,8 @@ pub(crate) struct Meter {
 #[derive(Default)]
 struct Reports {
     wanted_at: Option<Instant>,
-    is_due: bool,
+    /// When the last step began, if a line is to follow it.
+    due_since: Option<Instant>,
     times: Times,
 }
 
@@ -95,11 +96,11 @@ impl Meter {
 
     /// Notes what the ranks have agreed for the step under way.
     pub(crate) fn set_report_due(&self, is_due: bool) {
-        lock(&self.reports).is_due = is_due;
+        lock(&self.reports).due_since = is_due.then(Instant::now);
     }
 
-    pub(super) fn is_report_due(&self) -> bool {
-        lock(&self.reports).is_due
+    pub(super) fn report_due_since(&self) -> Option<Instant> {
+        lock(&self.reports).due_since
     }
 
     /// Those of the steps since the last call.

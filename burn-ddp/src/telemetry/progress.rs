@@ -83,9 +83,9 @@ impl Reporter {
         Ok(reporter)
     }
 
-    /// Asks for a line once the interval has passed, in case this rank is the first by then.
+    /// Asks for lines, the first after the coming step. It counts while this rank is rank 0.
     pub(crate) fn arm(&self) {
-        (self.meter).want_report_at(Some(Instant::now() + self.interval));
+        self.meter.want_report_at(Some(Instant::now()));
     }
 
     /// Leaves the time so far out of the next line's rate.
@@ -108,7 +108,7 @@ impl Reporter {
 
     /// Whether the last step asked for a line. It is the same on all ranks.
     pub(crate) fn is_due(&self) -> bool {
-        self.meter.is_report_due()
+        self.meter.report_due_since().is_some()
     }
 
     /// Prints a line, with what `merge` makes of all ranks' `values`. Every rank makes this call.
@@ -125,7 +125,9 @@ impl Reporter {
             items,
             values,
         };
-        self.arm();
+        // From the start of the step, since the next line too is decided at a start.
+        let since = self.meter.report_due_since().unwrap_or_else(Instant::now);
+        self.meter.want_report_at(Some(since + self.interval));
         let all = (self.meter).waiting(|| gather(self.group.host(), "progress", &own))?;
         let times = Vec::from_iter(all.iter().map(|it| it.times));
         let items: f64 = all.iter().map(|it| it.items).sum();
