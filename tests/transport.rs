@@ -10,6 +10,8 @@ mod copies;
 #[cfg(feature = "wgpu")]
 #[path = "transport/mixed.rs"]
 mod mixed;
+#[path = "transport/precision.rs"]
+mod precision;
 #[path = "transport/selection.rs"]
 mod selection;
 

@@ -60,7 +60,13 @@ fn the_whole_step_is_clipped_once_by_the_norm_of_all_parameters() {
 /// The gradient after clipping to 1, and its norm before.
 fn clipped(gradient: Vec<f32>) -> (Vec<f64>, f64) {
     let mut results = on_threads(1, move |group| {
-        let data = TensorData::new(gradient.clone(), [1, gradient.len()]);
+        let data = TensorData::new(
+            gradient.clone(),
+            [
+                gradient.len().isqrt(),
+                gradient.len() / gradient.len().isqrt(),
+            ],
+        );
         let gradient = Tensor::<2>::from_data(data, &device());
         let (knob, config) = (Param::from_tensor(gradient.zeros_like()), DdpConfig::new());
         let (mut ddp, mut knob) = Ddp::new(&group, knob, config.with_max_grad_norm(1.0)).unwrap();
@@ -87,7 +93,9 @@ fn gradients_whose_squares_overflow_are_clipped_and_nan_stays_visible() {
 
 #[test]
 fn the_norm_of_a_large_tensor_is_accurate() {
-    let gradient = noise(0, 1 << 22);
+    // As in an embedding table, a few rows are large and most are tiny.
+    let mut gradient = noise(0, 1 << 22);
+    gradient[1 << 11..].iter_mut().for_each(|it| *it *= 1e-3);
     let exact: f64 = gradient.iter().map(|&it| f64::from(it).powi(2)).sum();
     let norm = clipped(gradient).1;
     assert!(

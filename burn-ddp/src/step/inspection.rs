@@ -70,9 +70,18 @@ pub(super) fn inspect(stepper: &Stepper, gradients: &mut GradientsParams) -> Res
 
 fn global_norm(entries: &[&Entry], gradients: &GradientsParams) -> Result<f64> {
     let norm = |factor: f64| {
-        let filled = entries.iter().filter(|entry| entry.len() > 0);
-        let flat = filled.filter_map(|it| it.tensor.flat_gradient(gradients, it.id));
-        let squares = flat.map(|it| cast(scaled(widen(it), factor).square().sum(), DType::F32));
+        let squares = entries
+            .iter()
+            .filter(|it| it.len() > 0)
+            .filter_map(|entry| {
+                let flat = widen(entry.tensor.flat_gradient(gradients, entry.id)?);
+                // Row by row, since a long sum in f32 drops its small terms.
+                let columns = entry.shape.last().copied().unwrap_or(1);
+                let rows = scaled(flat, factor)
+                    .square()
+                    .reshape([entry.len() / columns, columns]);
+                Some(cast(rows.sum_dim(1).sum(), DType::F32))
+            });
         Ok::<_, Error>(total(squares)?.sqrt() / factor)
     };
     match norm(1.0)? {
