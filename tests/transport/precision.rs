@@ -1,14 +1,15 @@
 //! Mixed precision on each back end: right where Burn checks element types, and refused elsewhere.
 
 use burn::optim::GradientsParams;
+use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{Ddp, DdpConfig, Error, Precision, autocast};
 
 use crate::common::models::{Classifier, Examples, Kind, examples};
-use crate::common::{assert_close, device, gradients, on_threads};
+use crate::common::{assert_close, gradients, on_threads};
 
 fn backward(model: &Classifier, items: &[usize]) -> GradientsParams {
-    let examples = examples(items, &device());
+    let examples = examples(items, &model.devices()[0]);
     let inputs = autocast(examples.inputs);
     let loss = model.classify(Examples { inputs, ..examples }).loss;
     burn_ddp::backward(&(loss.cast(DType::F32) / 4.0), model)
@@ -17,7 +18,7 @@ fn backward(model: &Classifier, items: &[usize]) -> GradientsParams {
 #[test]
 fn f16_is_close_to_f32_or_is_refused() {
     on_threads(2, |group| {
-        let model = Classifier::new(Kind::Mlp, 0, &device());
+        let model = Classifier::new(Kind::Mlp, 0, &group.device().autodiff());
         let config = DdpConfig::new().with_precision(Precision::F16);
         let wrapped = Ddp::new(&group, model, config.with_max_grad_norm(100.0));
         let is_flex = format!("{:?}", group.device()).contains("Flex");

@@ -65,6 +65,9 @@ impl Type {
 
 /// `words` is an opcode, cut at its dots.
 pub fn compute(words: &[&str]) -> Option<Compute> {
+    if words.iter().any(|it| matches!(*it, "f16x2" | "bf16x2")) {
+        return on_pairs(words);
+    }
     let types: Vec<Type> = words[1..].iter().filter_map(|it| Type::named(it)).collect();
     match (words[0], &types[..]) {
         ("mov" | "cvta", _) => Some(Box::new(|a, _, _| a)),
@@ -74,6 +77,24 @@ pub fn compute(words: &[&str]) -> Option<Compute> {
         (_, &[of]) if of.is_float() => on_floats(words, of),
         (_, &[of]) => on_integers(words, of),
         _ => None,
+    }
+}
+
+/// For two 16-bit floats in one register.
+fn on_pairs(words: &[&str]) -> Option<Compute> {
+    let single = Vec::from_iter(words.iter().map(|it| match *it {
+        "f16x2" => "f16",
+        "bf16x2" => "bf16",
+        other => other,
+    }));
+    let one = compute(&single)?;
+    let join = |high: u64, low: u64| (high & 0xffff) << 16 | low & 0xffff;
+    match words[0] {
+        "setp" => None,
+        "cvt" => Some(Box::new(move |a, b, _| join(one(a, 0, 0), one(b, 0, 0)))),
+        _ => Some(Box::new(move |a, b, c| {
+            join(one(a >> 16, b >> 16, c >> 16), one(a, b, c))
+        })),
     }
 }
 
