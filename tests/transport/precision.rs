@@ -16,10 +16,19 @@ fn backward(model: &Classifier, items: &[usize]) -> GradientsParams {
 }
 
 #[test]
+fn bf16_is_close_to_f32_or_is_refused() {
+    check(Precision::Bf16, DType::BF16, 6e-2);
+}
+
+#[test]
 fn f16_is_close_to_f32_or_is_refused() {
-    on_threads(2, |group| {
+    check(Precision::F16, DType::F16, 1e-2);
+}
+
+fn check(precision: Precision, dtype: DType, tolerance: f64) {
+    on_threads(2, move |group| {
         let model = Classifier::new(Kind::Mlp, 0, &group.device().autodiff());
-        let config = DdpConfig::new().with_precision(Precision::F16);
+        let config = DdpConfig::new().with_precision(precision);
         let wrapped = Ddp::new(&group, model, config.with_max_grad_norm(100.0));
         let is_flex = format!("{:?}", group.device()).contains("Flex");
         let is_fused = cfg!(any(
@@ -28,13 +37,14 @@ fn f16_is_close_to_f32_or_is_refused() {
             feature = "cpu",
             feature = "rocm"
         ));
-        if !(is_flex || is_fused) || !group.device().supports_dtype(DType::F16) {
+        if !(is_flex || is_fused) || !group.device().supports_dtype(dtype) {
+            println!("{precision} is to be refused");
             return assert!(matches!(wrapped, Err(Error::Device(_))), "{wrapped:?}");
         }
         let (mut ddp, mut model) = wrapped.unwrap();
         let expected = gradients(&model, &backward(&model, &[0, 1]));
         let grads = ddp.step(&mut model, |model| backward(model, &[group.rank()]));
-        assert_close(&gradients(&model, &grads.unwrap()), &expected, 1e-2);
+        assert_close(&gradients(&model, &grads.unwrap()), &expected, tolerance);
 
         let error = ddp
             .step(&mut model, |model| model.backward(&[0]))
