@@ -29,12 +29,10 @@ pub struct DdpConfig {
     /// On by default. A second Ctrl-C ends the process at once.
     pub stop_on_signal: bool,
     /// The element type of forward and backward. f32 by default.
-    #[serde(skip_serializing_if = "Precision::is_full")]
     pub precision: Precision,
     /// If set, a step's gradients are scaled down together whenever their global L2 norm is above
     /// this. [`StepStatistics::grad_norm`](crate::StepStatistics::grad_norm) returns the norm, which
     /// infinity only measures.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_grad_norm: Option<f64>,
 }
 
@@ -152,10 +150,6 @@ pub enum Precision {
 }
 
 impl Precision {
-    fn is_full(&self) -> bool {
-        *self == Self::F32
-    }
-
     /// What parameters are cast to.
     pub(crate) fn dtype(self) -> Option<DType> {
         match self {

@@ -6,6 +6,9 @@ use std::path::PathBuf;
 use burn_ddp::{DeviceChoice, Precision};
 use clap::Parser;
 
+/// A conflict with only one of them would excuse the other from needing it.
+const FINE_TUNING: [&str; 2] = ["init", "tokens"];
+
 /// Trains GPT-2 on bytes, or fine-tunes it on tokens, on several processes.
 #[derive(Parser)]
 pub struct Args {
@@ -28,10 +31,10 @@ pub struct Args {
     #[arg(long, default_value = "1")]
     pub accumulate: NonZeroUsize,
     /// The number of transformer blocks.
-    #[arg(long, default_value = "2", conflicts_with = "init")]
+    #[arg(long, default_value = "2", conflicts_with_all = FINE_TUNING)]
     pub layers: NonZeroUsize,
     /// The size of an embedding.
-    #[arg(long, default_value = "64", conflicts_with = "init")]
+    #[arg(long, default_value = "64", conflicts_with_all = FINE_TUNING)]
     pub width: NonZeroUsize,
     /// The tokens in a window.
     #[arg(long, default_value = "64")]
@@ -46,7 +49,7 @@ pub struct Args {
     #[arg(long, default_value_t)]
     pub precision: Precision,
     /// Any file of bytes to learn. The default is Moby-Dick, which is built in.
-    #[arg(long, value_name = "FILE", conflicts_with = "tokens")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = FINE_TUNING)]
     pub data: Option<PathBuf>,
     /// GPT-2's `model.safetensors` from Hugging Face, to fine-tune.
     #[arg(long, value_name = "FILE", requires = "tokens")]
@@ -57,7 +60,7 @@ pub struct Args {
     /// Where the checkpoints and the trained model go.
     #[arg(long, value_name = "DIR", default_value = "target/lm")]
     pub out: PathBuf,
-    /// Take a checkpoint after every so many steps.
+    /// Take a checkpoint after every so many steps, besides the last.
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     pub checkpoint_every: u64,
     /// Go on from the latest checkpoint.

@@ -51,14 +51,8 @@ fn run(args: &Args) -> Outcome {
         None => byte_model(args).init(&device),
     };
     let mut training = Training::new(args, &group, model, train)?;
-    if args.resume && group.rank() == 0 {
-        match training.ddp.steps() {
-            0 => println!(
-                "{} has no checkpoint, so training starts anew",
-                args.out.display()
-            ),
-            step => println!("resumed after step {step}"),
-        }
+    if training.ddp.steps() > 0 && group.rank() == 0 {
+        println!("resumed after step {}", training.ddp.steps());
     }
     let loss = training.run(&held_out)?;
 

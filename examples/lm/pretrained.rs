@@ -52,6 +52,9 @@ fn store(path: &Path) -> SafetensorsStore {
 }
 
 fn read_config(path: &Path, dropout: f64) -> Outcome<GptConfig> {
+    if path.is_dir() {
+        return Err("it is a folder: name the `model.safetensors` in it".into());
+    }
     let mut store = store(path);
     let tensors = store.get_all_tensors()?;
     let shape = |name: &str| match tensors.get(name).map(|it| &it.shape[..]) {
@@ -78,7 +81,8 @@ fn heads(config: &Path, width: usize) -> Outcome<usize> {
         }
         text => text.map_err(|error| format!("its `config.json` is needed: {error}"))?,
     };
-    let config: serde_json::Value = serde_json::from_slice(&text)?;
+    let config: serde_json::Value =
+        serde_json::from_slice(&text).map_err(|error| format!("its `config.json`: {error}"))?;
     match config["n_head"].as_u64().map(|it| it as usize) {
         Some(heads) if config["n_embd"] == width && width.is_multiple_of(heads) => Ok(heads),
         _ => Err("the `config.json` beside it is of another model".into()),

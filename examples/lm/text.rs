@@ -1,5 +1,6 @@
 //! The text, as windows of tokens.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::Read;
 use std::ops::Range;
@@ -51,7 +52,7 @@ impl Text {
         let (name, len) = (self.name, self.tokens.len());
         let count = len.saturating_sub(1) / context;
         if count < 2 {
-            let least = 2 * context + 1;
+            let least = 2 * context as u128 + 1;
             return Err(format!(
                 "{name} is too short: it has {len} tokens, and a context of {context} needs {least}"
             )
@@ -76,7 +77,11 @@ fn built_in() -> Outcome<(String, Vec<u8>)> {
 
 fn read(path: &Path) -> Outcome<(String, Vec<u8>)> {
     let name = path.display().to_string();
-    let bytes = fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    let failed = |why: &dyn Display| format!("cannot read {name}: {why}");
+    if !fs::metadata(path).map_err(|it| failed(&it))?.is_file() {
+        return Err(failed(&"each rank reads it, so it must be a plain file").into());
+    }
+    let bytes = fs::read(path).map_err(|it| failed(&it))?;
     Ok((name, bytes))
 }
 

@@ -64,6 +64,7 @@ impl<'a> Training<'a> {
             let state = &mut [&mut self.optim as _, &mut self.position as _];
             if let Error::Stopped { .. } = error {
                 self.ddp.save(&self.model, state)?;
+                println!("saved after step {}: go on with --resume", self.ddp.steps());
             }
             self.ddp.recover(error, &mut self.model, state)?;
         }
@@ -72,7 +73,7 @@ impl<'a> Training<'a> {
     fn train(&mut self) -> Result<()> {
         let (args, ddp) = (self.args, &mut self.ddp);
         let last = args.stop_at.unwrap_or(args.steps).min(args.steps);
-        let mut log = ProgressLog::new(self.group, last)?;
+        let mut log = ProgressLog::new(self.group, last);
         while ddp.steps() < last {
             let (started, rate) = (Instant::now(), learning_rate(args, ddp.steps()));
             let (batches, next) = self.loader.load(ddp, self.position)?;
@@ -88,8 +89,7 @@ impl<'a> Training<'a> {
             self.time += started.elapsed();
 
             let step = ddp.steps();
-            if step.is_multiple_of(args.checkpoint_every) || step == last && args.stop_at.is_some()
-            {
+            if step.is_multiple_of(args.checkpoint_every) || step == last {
                 ddp.save_in_background(&self.model, &mut [&mut self.optim, &mut self.position])?;
             }
             log.step(ddp)?;

@@ -213,6 +213,8 @@ fn many_buckets() -> DdpConfig {
 
 fn skipping_job() -> Job {
     let job = job().with_env("NCCL_DOUBLE_SKIP_KERNELS", "1");
+    // A progress line would add its messages to whichever step the clock picks.
+    let job = job.with_env("BURN_DDP_LOG_INTERVAL", "1h");
     job.with_env("NCCL_DOUBLE_ARCH", "90")
 }
 

@@ -1,6 +1,8 @@
 //! Forward and backward run in 16 bits, and all else in f32. The reference is plain Burn in f32,
 //! where `autocast` and `burn_ddp::backward` change nothing.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use burn::module::{Lora, ModuleMapper, Param};
 use burn::nn::{
     BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, GruConfig, RotaryEncodingConfig,
@@ -9,7 +11,8 @@ use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_ddp::{
-    Batch, Compression, Ddp, DdpConfig, Precision, ProcessGroup, SyncBatchNorm, autocast, in_f32,
+    Batch, Compression, Ddp, DdpConfig, Error, Precision, ProcessGroup, SyncBatchNorm, autocast,
+    in_f32,
 };
 
 use crate::case::{Case, batch, items};
@@ -152,21 +155,42 @@ fn sync_batch_norm_needs_no_change() {
     check(Case::on_group(build, |norm, items| {
         backward(norm, norm.forward(autocast(inputs(norm, items))))
     }));
+    let frozen = move |seed, group: &ProcessGroup, device: &Device| {
+        (build(seed, group, device).freeze(), layers(1, seed, device))
+    };
+    check(Case::on_group(frozen, |model, items| {
+        backward(model, model.0.forward(output(&model.1, items)))
+    }));
 }
 
 #[test]
 fn the_gradient_of_a_frequent_token_does_not_stall() {
-    let build = |seed, device: &Device| {
-        (
-            seeded(EmbeddingConfig::new(2, WIDTH).init(device), seed),
-            layers(1, seed, device),
-        )
-    };
-    check(Case::new(build, |model: &(Embedding, Layers), _| {
-        let tokens = Tensor::zeros([1, 4096], &model.devices()[0]);
-        let x = autocast(model.0.forward(tokens)).flatten(0, 1);
-        backward(model, through(&model.1, [0], x))
-    }));
+    for has_lora in [false, true] {
+        let build = move |seed, device: &Device| {
+            let table = EmbeddingConfig::new(2, WIDTH).init(device);
+            match has_lora {
+                true => seeded(table.apply_lora(Lora::new(2, 1.0)), seed),
+                false => seeded(table, seed),
+            }
+        };
+        check(Case::new(build, |table: &Embedding, _| {
+            let tokens = Tensor::zeros([1, 4096], &table.devices()[0]);
+            backward(table, autocast(table.forward(tokens)).flatten(0, 1))
+        }));
+    }
+}
+
+#[test]
+fn the_uses_of_one_parameter_add_up_in_f32() {
+    on_threads(1, |group| {
+        let knob = Param::from_tensor(Tensor::<1>::ones([1], &device()));
+        let (mut ddp, mut knob) = wrap(&group, knob, Precision::Bf16);
+        let grads = ddp.step(&mut knob, |knob| {
+            let uses = Tensor::cat((0..1001).map(|_| knob.val()).collect(), 0);
+            burn_ddp::backward(&uses.sum(), knob)
+        });
+        assert_eq!(numbers(grads.unwrap().get::<1>(knob.id).unwrap()), [1001.0]);
+    });
 }
 
 #[test]
@@ -276,5 +300,32 @@ fn each_mistake_gets_an_error_that_says_what_to_do() {
         let config = DdpConfig::new().with_precision(MIXED[group.rank()].0);
         let error = Ddp::new(&group, two_layers(0, &device()), config).unwrap_err();
         assert!(error.to_string().contains("precision: F16"), "{error}");
+    });
+}
+
+#[test]
+fn sync_batch_norm_reports_a_lost_rank_as_such() {
+    on_threads(2, |group| {
+        let norm = SyncBatchNorm::new(&group, BatchNormConfig::new(WIDTH).init(&device()));
+        let (mut ddp, mut norm) = wrap(&group, norm, Precision::Bf16);
+        let step = ddp.step(&mut norm, |norm| {
+            if group.rank() == 1 {
+                group.host().abort("it has had enough");
+            }
+            backward(norm, norm.forward(autocast(inputs(norm, &[1, 2]))))
+        });
+        assert!(matches!(step, Err(Error::Group(_))), "{step:?}");
+    });
+}
+
+#[test]
+fn a_panic_about_other_types_is_left_as_it_is() {
+    on_threads(1, |group| {
+        let (mut ddp, mut model) = wrap(&group, two_layers(0, &device()), Precision::Bf16);
+        let misread = |_: &Layers| {
+            TensorData::from([1_i32]).try_into_vec::<i64>().unwrap();
+            GradientsParams::new()
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| ddp.step(&mut model, misread))).is_err());
     });
 }

@@ -1,5 +1,7 @@
 //! The progress lines of a custom loop.
 
+use std::time::Duration;
+
 use burn_ddp::{Batch, ProcessGroup, ProgressLog};
 
 use crate::common::Job;
@@ -9,7 +11,7 @@ use crate::layers::{straight, wrapped};
 fn lines(job: &Job, ranks: usize, total: u64) -> Vec<Vec<String>> {
     let train = |group: ProcessGroup| {
         let ((mut ddp, mut model), rank) = (wrapped(&group, 1), group.rank() as f64);
-        let mut log = ProgressLog::new(&group, total).unwrap();
+        let mut log = ProgressLog::new(&group, total);
         for step in [1.0, 2.0, 3.0] {
             let batch = [Batch::new(step + rank, 1.0 + 2.0 * rank)];
             let step = ddp.step_with(&mut model, batch, |it, value| (straight(it, &[0]), value));
@@ -58,4 +60,36 @@ fn the_last_line_covers_all_steps_since_the_one_before() {
     let lines = lines(&job, 2, 3).concat();
     let starts = Vec::from_iter(lines.iter().filter_map(|it| it.split(',').next()));
     assert_eq!(starts, ["step 1/3: loss 1.7500", "step 3/3: loss 3.2500"]);
+}
+
+#[test]
+fn two_models_have_their_own_lines_and_a_straggler_is_named() {
+    let job = Job::new().with_env("BURN_DDP_LOG_INTERVAL", "0.000001");
+    let endings = job.try_run(2, |group| {
+        let [(mut first, mut a), (mut second, mut b)] = [1, 2].map(|it| wrapped(&group, it));
+        let mut logs = [9, 7].map(|total| ProgressLog::new(&group, total));
+        first.step(&mut a, |it| straight(it, &[0])).unwrap();
+        if group.rank() == 1 {
+            let slowly = |it: &_, ()| {
+                std::thread::sleep(Duration::from_secs(3));
+                straight(it, &[1])
+            };
+            second
+                .accumulate(&mut b, Batch::new((), 1.0), slowly)
+                .unwrap();
+        }
+        logs[0].step(&first).unwrap();
+        second.step(&mut b, |it| straight(it, &[0])).unwrap();
+        logs[1].step(&second).unwrap();
+        group.host().hosts().remove(1)
+    });
+    let (output, host) = (&endings[0].output, endings[0].result.as_ref());
+    let blame = format!("rank 1 ({}) takes ", host.expect(output));
+    assert!(output.contains("step 1/9: "), "{output}");
+    assert!(
+        output
+            .lines()
+            .any(|it| it.starts_with("step 1/7: ") && it.contains(&blame)),
+        "{output}"
+    );
 }

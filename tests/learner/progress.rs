@@ -1,6 +1,7 @@
 //! What the Learner prints without a terminal.
 
 use burn::train::metric::{AccuracyMetric, LossMetric};
+use burn::train::renderer::CliMetricsRenderer;
 use burn::train::{EvaluatorBuilder, SupervisedTraining};
 use burn_ddp::DistributedEvaluation;
 
@@ -21,7 +22,10 @@ fn outputs(job: &Job, ranks: usize, has_renderer: bool) -> Vec<String> {
             training = training.renderer(Box::new(Silent));
         }
         let model = trained(across(&group, &folder, training).launch(sgd(mlp())));
-        let evaluator = EvaluatorBuilder::new(&folder).metric_numeric(LossMetric::new());
+        let mut evaluator = EvaluatorBuilder::new(&folder).metric_numeric(LossMetric::new());
+        if has_renderer {
+            evaluator = evaluator.renderer(Box::new(CliMetricsRenderer::new()));
+        }
         let evaluator = evaluator.distributed(&group).build(model);
         assert!(evaluator.eval("test", loader(0..4, 2)).error.is_none());
     });
@@ -59,9 +63,7 @@ fn lines_have_the_metrics_of_all_ranks_unless_the_user_has_a_renderer() {
         assert!(!output.contains("ProgressSnapshot"), "{output}");
     }
     for output in [&two[1], &own[0], &own[1]] {
-        assert!(
-            !output.contains("epoch 1/2") && !output.contains("ProgressSnapshot"),
-            "{output}"
-        );
+        assert!(!output.contains("epoch 1/2"), "{output}");
     }
+    assert!(own[0].contains("Starting evaluation"), "{}", own[0]);
 }

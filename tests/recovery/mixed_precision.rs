@@ -31,7 +31,7 @@ fn train(group: &ProcessGroup, folder: &Path) -> Result<(String, f64)> {
         SampledLoader::new(dataset(0..ITEMS), ExampleBatcher, 2, 0),
         1,
     );
-    let (mut log, mut seen) = (ProgressLog::new(group, 0)?, Vec::new());
+    let (mut log, mut seen) = (ProgressLog::new(group, 0), Vec::new());
     loop {
         let mut rest = || {
             while position.epoch == 0 {
@@ -86,6 +86,13 @@ fn no_item_is_lost_and_the_joiner_takes_over_the_loss_scale() {
     assert_eq!(unanimous(results.collect()).1, 4096.0);
     assert!(
         endings[1].output.contains("step 50: grad norm"),
+        "{outputs}"
+    );
+
+    assert!(
+        endings[1]
+            .output
+            .contains("loss scale 4096, 3 skipped so far"),
         "{outputs}"
     );
 

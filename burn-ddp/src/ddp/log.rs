@@ -26,14 +26,12 @@ pub struct ProgressLog {
 impl ProgressLog {
     /// For a loop that ends when [`Ddp::steps`] is `total_steps`. Pass 0 if that is not known.
     /// `BURN_DDP_LOG_INTERVAL` sets the time between lines.
-    pub fn new(group: &ProcessGroup, total_steps: u64) -> Result<Self> {
-        let reporter = Reporter::new(group)?;
-        reporter.arm();
-        Ok(Self {
-            reporter,
+    pub fn new(group: &ProcessGroup, total_steps: u64) -> Self {
+        Self {
+            reporter: Reporter::new(group),
             total_steps,
             sums: Sums::new(),
-        })
+        }
     }
 
     /// Counts this rank's `(value, weight)` pairs toward the next line's mean of `name`.
@@ -49,7 +47,7 @@ impl ProgressLog {
         let statistics = ddp.statistics().unwrap_or_default();
         let before = done(steps.saturating_sub(1));
         (self.reporter).note(statistics, ddp.stepper.last_weight, before);
-        if !self.reporter.is_due() && steps != total {
+        if !ddp.stepper.pace.is_due() && steps != total {
             return Ok(());
         }
         let name = match total {

@@ -12,7 +12,7 @@ use crate::{Position, ProcessGroup, Result};
 pub(super) struct RunLog<'a> {
     reporter: Reporter,
     recorder: &'a Recorder,
-    /// Whether this rank would print. Only the first one's wish counts, and the others follow it.
+    /// Whether this rank prints while it is the first.
     is_wanted: bool,
     epochs: usize,
     /// Those of an epoch, over all ranks. A stream may have none to tell.
@@ -25,23 +25,19 @@ impl<'a> RunLog<'a> {
         recorder: &'a Recorder,
         is_wanted: bool,
         epochs: usize,
-    ) -> Result<Self> {
-        let reporter = Reporter::new(group)?;
-        if is_wanted {
-            reporter.arm();
-        }
-        Ok(Self {
-            reporter,
+    ) -> Self {
+        Self {
+            reporter: Reporter::new(group),
             recorder,
             is_wanted,
             epochs,
             items: 0,
-        })
+        }
     }
 
     pub(super) fn begin_training(&mut self, items: usize) {
         self.items = items;
-        self.reporter.restart();
+        self.reporter.restart_clock();
     }
 
     /// Counts a step from `start` to `end`, with so many `own_items`. Every rank makes this call.
@@ -54,7 +50,7 @@ impl<'a> RunLog<'a> {
     ) -> Result<()> {
         let statistics = stepper.statistics.unwrap_or_default();
         (self.reporter).note(statistics, own_items as f64, self.done(start));
-        if !self.reporter.is_due() {
+        if !stepper.pace.is_due() {
             return Ok(());
         }
         events.flush();

@@ -1,4 +1,4 @@
-//! The renderer of a rank that shows no dashboard: silent, unless it becomes the first on a terminal.
+//! The renderer of a rank that shows no dashboard: nearly silent, unless it becomes the first on a terminal.
 
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
@@ -19,6 +19,7 @@ pub(super) struct StandbyRenderer {
     shown: Option<Box<dyn MetricsRenderer>>,
     // What a renderer that starts late has missed.
     definitions: Vec<MetricDefinition>,
+    label: String,
     epoch: usize,
     total_epochs: usize,
     split: Option<(String, usize)>,
@@ -31,6 +32,7 @@ impl StandbyRenderer {
             interrupter,
             shown: None,
             definitions: Vec::new(),
+            label: String::new(),
             epoch: 1,
             total_epochs: 0,
             split: None,
@@ -103,8 +105,9 @@ impl TrainingProgressLogger for StandbyRenderer {
         total_epochs: usize,
         starting_epoch: usize,
         _: Option<usize>,
-        _: Option<&str>,
+        label: Option<&str>,
     ) {
+        self.label = label.unwrap_or("training").into();
         (self.total_epochs, self.epoch) = (total_epochs, starting_epoch);
     }
 
@@ -125,7 +128,14 @@ impl TrainingProgressLogger for StandbyRenderer {
         self.split = None;
     }
 
-    forward!(end());
+    fn end(&mut self) {
+        self.show(|renderer| renderer.end());
+        if self.shown.is_none() && self.first_rank.is_us() {
+            // Burn's own last words, which a script may wait for.
+            drop(writeln!(io::stdout(), "{} ended.", self.label));
+        }
+    }
+
     forward!(log_event_training(event: String));
 }
 

@@ -79,7 +79,7 @@ pub(super) fn train<M: LearnerModel>(
         trainer: Trainer::start(learner, &mut settings, accumulation)?,
         loaders: Loaders::new(&group, (&train, &valid), wish, device),
         events,
-        log: RunLog::new(&group, recorder, outputs.prints_progress, burn.num_epochs)?,
+        log: RunLog::new(&group, recorder, outputs.prints_progress, burn.num_epochs),
         saver: Saver::new(outputs),
         review: Review {
             checkpointer: burn.checkpointer.as_mut(),
@@ -99,6 +99,9 @@ pub(super) fn train<M: LearnerModel>(
     // With our sampler, it would change the numbers that a seed has always given.
     run.trainer.stepper.shares_first_stream = !run.loaders.is_sampled();
     run.trainer.tries_first = !run.loaders.is_sampled();
+    if !outputs.prints_progress {
+        run.trainer.stepper.pace.silence();
+    }
     let mut result = Ok(());
     while result.is_ok()
         && let Err(error) = run.train_to_the_end()

@@ -6,6 +6,7 @@ use burn::prelude::*;
 
 use super::marker::GroupField;
 use crate::step::ActiveMicroBatch;
+use crate::tape::Casts;
 use crate::tensor::widened;
 use crate::{ProcessGroup, Result};
 
@@ -35,13 +36,19 @@ impl SyncBatchNorm {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let training = input.is_autodiff() && self.norm.training.is_enabled();
         let Some(active) = ActiveMicroBatch::find(&self.group.0).filter(|_| training) else {
-            return self.norm.forward(input);
+            return self.plain(input);
         };
         self.normalize(&active, input.clone())
             .unwrap_or_else(|error| {
                 active.fail(error);
-                self.norm.forward(input)
+                self.plain(input)
             })
+    }
+
+    /// Burn's layer needs the type of its statistics throughout, also under mixed precision.
+    fn plain<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let (dtype, stored_as) = (input.dtype(), self.norm.running_mean.value().dtype());
+        Casts::suspended(|| self.norm.forward(input.cast(stored_as))).cast(dtype)
     }
 
     fn normalize<const D: usize>(

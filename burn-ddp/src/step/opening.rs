@@ -39,7 +39,7 @@ impl Opening {
             sees_joiner: stepper.group.host().has_waiting_joiners().into(),
             changed_a_buffer: (!changes.is_empty()).into(),
             wants_timeline: stepper.meter.wants_timeline().into(),
-            wants_report: stepper.meter.wants_report().into(),
+            wants_report: stepper.pace.is_time().into(),
             on_gpu: launches_kernels(&stepper.device).into(),
             accumulates: stepper.phase.step().is_some().into(),
             ..Self::zeroed()
@@ -72,7 +72,7 @@ pub(super) fn open<T>(
         None => gather_plain::<_, u8>(&peers, own(), &[])?.0,
     };
     let first_with = |flag: fn(&Opening) -> u8| all.iter().position(|rank| flag(rank) == 1);
-    stepper.meter.set_report_due(all[0].wants_report == 1);
+    stepper.pace.agree(all[0].wants_report == 1);
 
     if let Some(rank) = first_with(|rank| rank.got_signal) {
         stepper.answer_signals();

@@ -85,7 +85,9 @@ pub(super) fn check_weights(precision: Precision, model: &Inventory, rank: usize
 
 /// Says what to do, if `panic` is Burn's complaint about an operation on mixed types.
 pub(super) fn explain(precision: Precision, panic: &str, rank: usize) -> Option<Error> {
-    let is_mismatch = panic.contains("dtype mismatch") || panic.contains("DTypeMismatch");
+    // The first is flex's wording, and the second the fusion layer's, which names no type.
+    let is_mismatch = panic.contains("dtype mismatch") && panic.contains("F16")
+        || panic.ends_with("DTypeMismatch");
     (is_mismatch && precision != Precision::F32).then(|| {
         Error::Usage(format!(
             "rank {rank}: an operation mixed {precision} with another type ({panic}). Pass the \

@@ -1,6 +1,5 @@
 //! Runs micro-batches, so that each step happens whole or not at all.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Once};
 use std::time::Instant;
@@ -23,7 +22,7 @@ use crate::data::RecentOrders;
 use crate::params::{AnyModel, Inventory, Model, compare_layouts};
 use crate::support::{mix, panic_text, short_hash, warn};
 use crate::tape::Ladder;
-use crate::telemetry::{Activity, Meter};
+use crate::telemetry::{Activity, Meter, ReportPace};
 use crate::tensor::{read, sum};
 use crate::{Batch, DdpConfig, Error, Precision, ProcessGroup, Result, StepStatistics};
 
@@ -45,6 +44,7 @@ pub(crate) struct Stepper {
     pub(crate) statistics: Option<StepStatistics>,
     /// That of all this rank's batches in the last step.
     pub(crate) last_weight: f64,
+    pub(crate) pace: ReportPace,
     pub(crate) meter: Arc<Meter>,
     /// Whether all ranks draw the same numbers in a run's first micro-batch, so that dropout does
     /// not hide twins.
@@ -116,6 +116,7 @@ impl Stepper {
             buffers: BufferSync::new(group, config.sync_buffers),
             statistics: None,
             last_weight: 0.0,
+            pace: ReportPace::from_env()?,
             phase: Phase::BetweenSteps,
             ladder: Ladder::default(),
             meter: Meter::of(group),
@@ -148,14 +149,7 @@ impl Stepper {
         let body = |model: &M, item: Option<T>| {
             item.map_or_else(GradientsParams::new, |item| body(model, item))
         };
-        let (setting, rank) = (self.config.precision, self.group.rank());
-        let explain = |panic: Box<dyn Any + Send>| {
-            precision::explain(setting, panic_text(&*panic), rank)
-                .map(Err)
-                .ok_or(panic)
-        };
-        match catch_unwind(AssertUnwindSafe(|| self.run(kind, model, batch, body))).or_else(explain)
-        {
+        match catch_unwind(AssertUnwindSafe(|| self.run(kind, model, batch, body))) {
             Ok(result) => (self.group.report(result)).inspect_err(|_| self.roll_back(model)),
             Err(panic) => {
                 let (step, text) = (self.progress.steps, panic_text(&*panic));
@@ -193,7 +187,10 @@ impl Stepper {
             if let Some(source) = active.taps.with_listener(|it, _| it.buffer_source()) {
                 let _ = self.buffers.enqueue_last_changes(source, &inventory);
             }
-            resume_unwind(panic)
+            let (text, rank) = (panic_text(&*panic), self.group.rank());
+            let error = precision::explain(self.config.precision, text, rank);
+            active.fail(error.unwrap_or_else(|| resume_unwind(panic)));
+            GradientsParams::new()
         });
         let end = |it: &mut MicroBatch, recording: &_| it.end(recording, &mut gradients);
         let (outcome, bypassed) = active.taps.with_listener(end)?;
@@ -262,8 +259,9 @@ impl Stepper {
             let reducer = meter.waiting(open)?;
             return Ok((reducer.step.inventory.clone(), State::Computing(reducer)));
         }
-        self.meter
-            .set_report_due(is_alone && self.meter.wants_report());
+        if is_alone {
+            self.pace.agree(self.pace.is_time());
+        }
         let inventory = Arc::new(inventory);
         let accumulated = self.phase.enter(&inventory);
         Ok(match is_alone {
@@ -342,6 +340,7 @@ impl Stepper {
             self.progress.planner = exchanged.planner;
             self.progress.hook_state = exchanged.hook_state;
         }
+        self.pace.end_step();
         (self.phase, self.last_weight) = (Phase::BetweenSteps, weight);
         (self.progress.steps, self.progress.loss_scale) = (step + 1, next_scale);
         self.reseed_between_steps();
@@ -357,6 +356,7 @@ impl Stepper {
     /// Forgets the step under way, if there is one, and puts back the buffers that it changed.
     pub(crate) fn roll_back<M: Module>(&mut self, model: &mut Model<M>) {
         self.meter.discard();
+        self.pace.agree(false);
         self.restore_buffers(model);
     }
 

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use burn::backend::DispatchTensor;
-use burn::module::ModuleVisitor;
+use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
 use burn::tensor::DType;
 
@@ -69,27 +69,35 @@ impl Casts {
     }
 }
 
-/// The paths of the tables of Burn's `Embedding`, which are not cast. Its backward adds up a
-/// token's gradients one by one, and in bf16 that sum stops growing after a few hundred.
+/// The paths of the tables of Burn's `Embedding` and of their adapters, which are not cast. Its
+/// backward adds up a token's gradients one by one, and in bf16 that sum stalls after a few hundred.
 pub(super) fn embedding_tables<M: Module>(module: &M) -> HashSet<String> {
-    #[derive(Default)]
-    struct Finder {
-        path: Vec<String>,
-        found: HashSet<String>,
-    }
-    impl ModuleVisitor for Finder {
-        fn enter_module(&mut self, field: &str, container: &str) {
-            self.path.push(field.into());
-            if (container, field) == ("Struct:Embedding", "weight") {
-                self.found.insert(self.path.join("."));
-            }
-        }
-
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.path.pop();
-        }
-    }
-    let mut finder = Finder::default();
+    let mut finder = TableFinder::default();
     module.visit(&mut finder);
     finder.found
+}
+
+#[derive(Default)]
+struct TableFinder {
+    /// Each field on the way, and whether it is a table.
+    path: Vec<(String, bool)>,
+    found: HashSet<String>,
+}
+
+impl ModuleVisitor for TableFinder {
+    fn enter_module(&mut self, field: &str, container: &str) {
+        let is_table = (container, field) == ("Struct:Embedding", "weight");
+        self.path.push((field.into(), is_table));
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
+        if self.path.iter().any(|(_, is_table)| *is_table) {
+            let fields = Vec::from_iter(self.path.iter().map(|(field, _)| field.as_str()));
+            self.found.insert(fields.join("."));
+        }
+    }
 }

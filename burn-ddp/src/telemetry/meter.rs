@@ -29,17 +29,8 @@ pub(super) type Span = (Activity, Range<Instant>);
 /// Notes what a rank does from the end of one step to the end of the next.
 pub(crate) struct Meter {
     state: Mutex<State>,
-    reports: Mutex<Reports>,
+    times: Mutex<Times>,
     timeline: Timeline,
-}
-
-/// What the progress line needs from step to step.
-#[derive(Default)]
-struct Reports {
-    wanted_at: Option<Instant>,
-    /// When the last step began, if a line is to follow it.
-    due_since: Option<Instant>,
-    times: Times,
 }
 
 /// Seconds, over several steps.
@@ -51,6 +42,14 @@ pub(super) struct Times {
 }
 
 impl Times {
+    pub(super) fn since(self, earlier: Self) -> Self {
+        Self {
+            worked: self.worked - earlier.worked,
+            exposed: self.exposed - earlier.exposed,
+            steps: self.steps - earlier.steps,
+        }
+    }
+
     pub(super) fn work_per_step(&self) -> f64 {
         self.worked / self.steps.max(1) as f64
     }
@@ -76,7 +75,7 @@ impl Meter {
         static METERS: PerGroup<Meter> = PerGroup::new();
         METERS.get_or(group, || Self {
             state: Mutex::default(),
-            reports: Mutex::default(),
+            times: Mutex::default(),
             timeline: Timeline::from_env(!group.is_subgroup()),
         })
     }
@@ -85,27 +84,9 @@ impl Meter {
         self.timeline.is_wanted()
     }
 
-    pub(super) fn want_report_at(&self, time: Option<Instant>) {
-        lock(&self.reports).wanted_at = time;
-    }
-
-    /// Whether it is time for a progress line, by this rank's own clock.
-    pub(crate) fn wants_report(&self) -> bool {
-        (lock(&self.reports).wanted_at).is_some_and(|time| time <= Instant::now())
-    }
-
-    /// Notes what the ranks have agreed for the step under way.
-    pub(crate) fn set_report_due(&self, is_due: bool) {
-        lock(&self.reports).due_since = is_due.then(Instant::now);
-    }
-
-    pub(super) fn report_due_since(&self) -> Option<Instant> {
-        lock(&self.reports).due_since
-    }
-
-    /// Those of the steps since the last call.
-    pub(super) fn take_times(&self) -> Times {
-        std::mem::take(&mut lock(&self.reports).times)
+    /// Those of all steps so far.
+    pub(super) fn times(&self) -> Times {
+        *lock(&self.times)
     }
 
     /// Marks the start of a micro-batch.
@@ -174,7 +155,7 @@ impl Meter {
             self.timeline
                 .add(group.host(), writer, step, &state.spans)?;
         }
-        let times = &mut lock(&self.reports).times;
+        let times = &mut *lock(&self.times);
         times.worked += worked.as_secs_f64();
         times.exposed += statistics.exposed.as_secs_f64();
         times.steps += 1;

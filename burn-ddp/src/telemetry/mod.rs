@@ -1,6 +1,7 @@
 //! Where the time of a step goes, and how far training has come.
 
 mod meter;
+mod pace;
 mod progress;
 mod timeline;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use meter::{Activity, Meter};
+pub(crate) use pace::ReportPace;
 pub(crate) use progress::{Place, Reporter};
 
 /// One step as this rank saw it, with all of its micro-batches.

@@ -1,15 +1,11 @@
 //! The line that says every few seconds how training goes, for loops and the Learner.
-//!
-//! The ranks' clocks differ, so rank 0's decides when a line is due. It says so in the message that
-//! opens a step, and only then do the ranks gather their figures.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use burn_ddp_gloo::internal::duration_variable;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,18 +14,20 @@ use super::{Meter, StepStatistics};
 use crate::comm::gather;
 use crate::{ProcessGroup, Result};
 
-const INTERVAL: Duration = Duration::from_secs(5);
-
 /// A straggler works so many times as long as the median of the other ranks.
 const STRAGGLING: f64 = 1.25;
+/// Fewer seconds of work than these say little about a rank.
+const LEAST_WORK: f64 = 1.0;
 
 pub(crate) struct Reporter {
     group: ProcessGroup,
     meter: Arc<Meter>,
-    interval: Duration,
     started: Instant,
     /// The share of the run that was done before this process's first step.
     done_at_start: Option<f64>,
+    /// The steps that have overflowed, of all that it has seen.
+    skipped: usize,
+    window_start: (Instant, Times),
     window: Window,
 }
 
@@ -41,10 +39,9 @@ pub(crate) struct Place {
 }
 
 /// The steps since the last line.
+#[derive(Default)]
 struct Window {
-    since: Instant,
     items: f64,
-    skipped: usize,
     norms: (f64, usize),
     loss_scale: Option<f64>,
 }
@@ -56,59 +53,35 @@ struct Report<T> {
     values: T,
 }
 
-impl Window {
-    fn new() -> Self {
-        Self {
-            since: Instant::now(),
-            items: 0.0,
-            skipped: 0,
-            norms: (0.0, 0),
-            loss_scale: None,
-        }
-    }
-}
-
 impl Reporter {
-    pub(crate) fn new(group: &ProcessGroup) -> Result<Self> {
-        let interval = duration_variable("BURN_DDP_LOG_INTERVAL").map_err(Into::into);
-        let mut reporter = Self {
-            interval: group.report(interval)?.unwrap_or(INTERVAL),
+    pub(crate) fn new(group: &ProcessGroup) -> Self {
+        let (meter, now) = (Meter::of(group), Instant::now());
+        Self {
             group: group.clone(),
-            meter: Meter::of(group),
-            started: Instant::now(),
+            started: now,
             done_at_start: None,
-            window: Window::new(),
-        };
-        reporter.restart();
-        Ok(reporter)
-    }
-
-    /// Asks for lines, the first after the coming step. It counts while this rank is rank 0.
-    pub(crate) fn arm(&self) {
-        self.meter.want_report_at(Some(Instant::now()));
+            skipped: 0,
+            window_start: (now, meter.times()),
+            window: Window::default(),
+            meter,
+        }
     }
 
     /// Leaves the time so far out of the next line's rate.
-    pub(crate) fn restart(&mut self) {
-        self.meter.take_times();
-        self.window = Window::new();
+    pub(crate) fn restart_clock(&mut self) {
+        (self.window_start, self.window.items) = ((Instant::now(), self.meter.times()), 0.0);
     }
 
     /// Counts a step in which this rank had so many `items`, and before which a share was `done`.
     pub(crate) fn note(&mut self, statistics: StepStatistics, items: f64, done: Option<f64>) {
         self.done_at_start = self.done_at_start.or(done);
+        self.skipped += usize::from(statistics.skipped);
         let window = &mut self.window;
         window.items += items;
-        window.skipped += usize::from(statistics.skipped);
         window.loss_scale = statistics.loss_scale;
         if let Some(norm) = statistics.grad_norm {
             window.norms = (window.norms.0 + norm, window.norms.1 + 1);
         }
-    }
-
-    /// Whether the last step asked for a line. It is the same on all ranks.
-    pub(crate) fn is_due(&self) -> bool {
-        self.meter.report_due_since().is_some()
     }
 
     /// Prints a line, with what `merge` makes of all ranks' `values`. Every rank makes this call.
@@ -118,16 +91,13 @@ impl Reporter {
         values: T,
         merge: impl FnOnce(Vec<T>) -> Result<BTreeMap<String, f64>>,
     ) -> Result<()> {
-        let window = std::mem::replace(&mut self.window, Window::new());
-        let (times, items) = (self.meter.take_times(), window.items);
+        let (window, (since, before)) = (std::mem::take(&mut self.window), self.window_start);
+        self.restart_clock();
         let own = Report {
-            times,
-            items,
+            times: self.meter.times().since(before),
+            items: window.items,
             values,
         };
-        // From the start of the step, since the next line too is decided at a start.
-        let since = self.meter.report_due_since().unwrap_or_else(Instant::now);
-        self.meter.want_report_at(Some(since + self.interval));
         let all = (self.meter).waiting(|| gather(self.group.host(), "progress", &own))?;
         let times = Vec::from_iter(all.iter().map(|it| it.times));
         let items: f64 = all.iter().map(|it| it.items).sum();
@@ -137,10 +107,8 @@ impl Reporter {
             parts.push(format!("grad norm {}", number(sum / steps as f64)));
         }
         parts.extend(window.loss_scale.map(|it| format!("loss scale {it}")));
-        if window.skipped > 0 {
-            parts.push(format!("{} skipped", window.skipped));
-        }
-        let rate = items / (self.window.since - window.since).as_secs_f64();
+        parts.extend(self.skips());
+        let rate = items / (self.window_start.0 - since).as_secs_f64();
         let digits = if rate < 100.0 { 2 } else { 0 };
         parts.push(format!("{rate:.digits$} items/s"));
         let exposed = times.iter().map(|it| it.exposed_share()).sum::<f64>() / times.len() as f64;
@@ -159,7 +127,14 @@ impl Reporter {
     /// Prints a line of `values` that are merged already.
     #[cfg(feature = "train")]
     pub(crate) fn summarize(&self, name: &str, values: &BTreeMap<String, f64>) {
-        self.print(name, &named(values));
+        self.print(
+            name,
+            &Vec::from_iter(named(values).into_iter().chain(self.skips())),
+        );
+    }
+
+    fn skips(&self) -> Option<String> {
+        (self.skipped > 0).then(|| format!("{} skipped so far", self.skipped))
     }
 
     fn print(&self, name: &str, parts: &[String]) {
@@ -178,12 +153,6 @@ impl Reporter {
             120..7200 => format!("{} min left", seconds / 60),
             _ => format!("{} h {} min left", seconds / 3600, seconds / 60 % 60),
         })
-    }
-}
-
-impl Drop for Reporter {
-    fn drop(&mut self) {
-        self.meter.want_report_at(None);
     }
 }
 
@@ -211,7 +180,8 @@ fn straggler(ranks: &[Times]) -> Option<(usize, f64)> {
     worked.sort_by(|a, b| a.1.total_cmp(&b.1));
     let (rank, longest) = worked.pop()?;
     let ratio = longest / worked.get(worked.len() / 2)?.1;
-    (ratio.is_finite() && ratio >= STRAGGLING).then_some((rank, ratio))
+    (ratio.is_finite() && ratio >= STRAGGLING && ranks[rank].worked >= LEAST_WORK)
+        .then_some((rank, ratio))
 }
 
 #[cfg(test)]
@@ -233,6 +203,7 @@ mod tests {
         assert_eq!(among(&[(4.0, 2), (2.0, 2), (0.1, 2)]), Some((0, 2.0)));
         assert_eq!(among(&[(1.0, 1), (1.2, 1), (1.0, 1)]), None);
         assert_eq!(among(&[(9.0, 9), (1.0, 1)]), None, "a joiner");
+        assert_eq!(among(&[(0.1, 1), (0.3, 1)]), None, "too short to tell");
         assert_eq!(among(&[(1.0, 1)]), None);
     }
 }
