@@ -60,13 +60,7 @@ fn the_whole_step_is_clipped_once_by_the_norm_of_all_parameters() {
 /// The gradient after clipping to 1, and its norm before.
 fn clipped(gradient: Vec<f32>) -> (Vec<f64>, f64) {
     let mut results = on_threads(1, move |group| {
-        let data = TensorData::new(
-            gradient.clone(),
-            [
-                gradient.len().isqrt(),
-                gradient.len() / gradient.len().isqrt(),
-            ],
-        );
+        let data = TensorData::new(gradient.clone(), [1, gradient.len()]);
         let gradient = Tensor::<2>::from_data(data, &device());
         let (knob, config) = (Param::from_tensor(gradient.zeros_like()), DdpConfig::new());
         let (mut ddp, mut knob) = Ddp::new(&group, knob, config.with_max_grad_norm(1.0)).unwrap();

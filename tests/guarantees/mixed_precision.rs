@@ -167,10 +167,10 @@ fn sync_batch_norm_needs_no_change() {
 fn the_gradient_of_a_frequent_token_does_not_stall() {
     for has_lora in [false, true] {
         let build = move |seed, device: &Device| {
-            let table = EmbeddingConfig::new(2, WIDTH).init(device);
+            let table = seeded(EmbeddingConfig::new(2, WIDTH).init(device), seed);
             match has_lora {
                 true => seeded(table.apply_lora(Lora::new(2, 1.0)), seed),
-                false => seeded(table, seed),
+                false => table,
             }
         };
         check(Case::new(build, |table: &Embedding, _| {

@@ -34,7 +34,7 @@ pub(super) fn inspect(stepper: &Stepper, gradients: &mut GradientsParams) -> Res
     let Some(step) = stepper.phase.step().filter(|_| is_wanted) else {
         return Ok(Verdict::default());
     };
-    // Tied parameters and clones have one gradient between them. A buffer's has none.
+    // Tied parameters and clones have one gradient between them.
     let mut ids = HashSet::new();
     let entries = step.before.leaves().map(|(_, entry)| entry);
     let entries = Vec::from_iter(entries.filter(|entry| ids.insert(entry.id)));
@@ -70,18 +70,9 @@ pub(super) fn inspect(stepper: &Stepper, gradients: &mut GradientsParams) -> Res
 
 fn global_norm(entries: &[&Entry], gradients: &GradientsParams) -> Result<f64> {
     let norm = |factor: f64| {
-        let squares = entries
-            .iter()
-            .filter(|it| it.len() > 0)
-            .filter_map(|entry| {
-                let flat = widen(entry.tensor.flat_gradient(gradients, entry.id)?);
-                // Row by row, since a long sum in f32 drops its small terms.
-                let columns = entry.shape.last().copied().unwrap_or(1);
-                let rows = scaled(flat, factor)
-                    .square()
-                    .reshape([entry.len() / columns, columns]);
-                Some(cast(rows.sum_dim(1).sum(), DType::F32))
-            });
+        let filled = entries.iter().filter(|entry| entry.len() > 0);
+        let flat = filled.filter_map(|it| it.tensor.flat_gradient(gradients, it.id));
+        let squares = flat.map(|it| cast(scaled(widen(it), factor).square().sum(), DType::F32));
         Ok::<_, Error>(total(squares)?.sqrt() / factor)
     };
     match norm(1.0)? {
