@@ -51,6 +51,8 @@ pub fn run(group: &ProcessGroup) {
     }
     suite.it_regroups_after_an_abort();
     assert_eq!(suite.transport.name(), name, "after regrouping");
+    // CubeCL's threads outlive `main`, and must have no work left when the process exits.
+    suite.device.sync().unwrap();
     group.barrier().unwrap();
 }
 

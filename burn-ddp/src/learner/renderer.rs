@@ -1,4 +1,4 @@
-//! The renderer of a rank that shows no dashboard: nearly silent, unless it becomes the first on a terminal.
+//! The renderer of a rank that shows no dashboard, unless it becomes the first on a terminal.
 
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
