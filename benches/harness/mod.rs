@@ -1,5 +1,7 @@
 //! What the benchmarks share: starting or joining ranks, and reporting from the first.
 
+pub mod memory;
+
 use std::{
     env,
     error::Error,

@@ -1,4 +1,4 @@
-//! Resident memory, as Linux reports it.
+//! What training takes of resident memory.
 
 use burn::optim::SgdConfig;
 use burn::prelude::*;
@@ -6,19 +6,12 @@ use burn_ddp::{Ddp, DdpConfig, ProcessGroup, ReduceOp};
 
 use crate::Row;
 use crate::harness::Result;
+use crate::harness::memory::status_bytes;
 use crate::models::{Heap, Workload};
 use crate::variants::LEARNING_RATE;
 
 const SETTLING_STEPS: usize = 1000;
 const LONG_RUN_STEPS: usize = 10_000;
-
-fn status_bytes(field: &str) -> Result<i64> {
-    let status = std::fs::read_to_string("/proc/self/status")
-        .map_err(|error| format!("measuring memory needs Linux's /proc: {error}"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field));
-    let kibibytes = line.and_then(|line| line.split_whitespace().nth(1));
-    Ok(kibibytes.ok_or("no such field")?.parse::<i64>()? << 10)
-}
 
 /// Trains for `steps` steps, in plain Burn if there is no `ddp`.
 fn train<W: Workload>(

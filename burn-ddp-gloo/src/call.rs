@@ -19,10 +19,11 @@ pub(crate) enum Kind {
     Connect,
     Send,
     Receive,
+    Reduce,
 }
 
 impl Kind {
-    const NAMES: [(Self, &str); 9] = [
+    const NAMES: [(Self, &str); 10] = [
         (Self::AllReduce, "all_reduce"),
         (Self::Broadcast, "broadcast"),
         (Self::AllGather, "all_gather"),
@@ -32,6 +33,7 @@ impl Kind {
         (Self::Connect, "connect"),
         (Self::Send, "send"),
         (Self::Receive, "receive"),
+        (Self::Reduce, "reduce"),
     ];
 
     pub fn is_collective(self) -> bool {
@@ -170,6 +172,10 @@ impl<L: AsRef<str>> fmt::Display for Call<L> {
             }
             Kind::Broadcast | Kind::Receive => {
                 write!(f, " [{length} {data_type} from rank {peer}]")
+            }
+            Kind::Reduce => {
+                let op = call.op.name();
+                write!(f, " [{op} of {length} {data_type} to rank {peer}]")
             }
             Kind::Send => write!(f, " [{length} {data_type} to rank {peer}]"),
             Kind::AllGather => write!(f, " [{length} {data_type}]"),

@@ -19,6 +19,13 @@ pub enum Collective {
     AllGather,
     /// Every rank gets its equal part of the reduction.
     ReduceScatter(ReduceOp),
+    /// One rank gets the reduction. The others get as many elements, of any value.
+    Reduce {
+        /// How the elements are combined.
+        op: ReduceOp,
+        /// That rank.
+        root: usize,
+    },
 }
 
 impl fmt::Display for Collective {
@@ -28,6 +35,7 @@ impl fmt::Display for Collective {
             Self::Broadcast { root } => write!(f, "broadcast(from rank {root})"),
             Self::AllGather => write!(f, "all_gather"),
             Self::ReduceScatter(op) => write!(f, "reduce_scatter({op:?})"),
+            Self::Reduce { op, root } => write!(f, "reduce({op:?}, to rank {root})"),
         }
     }
 }

@@ -12,13 +12,13 @@ pub(crate) fn argument_problem(
 ) -> Option<String> {
     use Collective::*;
     match collective {
-        Broadcast { root } if root >= world_size => {
+        Broadcast { root } | Reduce { root, .. } if root >= world_size => {
             Some(format!("the group has only {world_size} ranks"))
         }
         AllGather | ReduceScatter(_) if !len.is_multiple_of(world_size) => Some(format!(
             "the length is not a multiple of the {world_size} ranks"
         )),
-        AllReduce(op) | ReduceScatter(op) if nccl_op(op).is_none() => {
+        AllReduce(op) | ReduceScatter(op) | Reduce { op, .. } if nccl_op(op).is_none() => {
             Some("NCCL has no such reduction".into())
         }
         _ => None,

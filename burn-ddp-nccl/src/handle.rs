@@ -76,6 +76,10 @@ impl Handle {
                 Collective::Broadcast { root } => {
                     (nccl.ncclBroadcast)(all, all, len, element, root as c_int, raw, stream)
                 }
+                Collective::Reduce { op, root } => {
+                    let (op, root) = (reduction(op)?, root as c_int);
+                    (nccl.ncclReduce)(all, all, len, element, op, root, raw, stream)
+                }
                 Collective::AllGather => {
                     (nccl.ncclAllGather)(own, all, share, element, raw, stream)
                 }

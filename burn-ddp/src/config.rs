@@ -34,6 +34,14 @@ pub struct DdpConfig {
     /// this. [`StepStatistics::grad_norm`](crate::StepStatistics::grad_norm) returns the norm, which
     /// infinity only measures.
     pub max_grad_norm: Option<f64>,
+    /// What the ranks divide among them, which takes a [`Trainer`](crate::Trainer). Nothing, by
+    /// default.
+    pub shard: Shard,
+    /// Whether each host holds a whole copy, and shards only that (HSDP). Weights then never cross
+    /// between hosts. Off by default.
+    pub shard_within_hosts: bool,
+    /// A parameter of fewer bytes stays whole on every rank: 64 KiB by default.
+    pub min_shard_bytes: usize,
 }
 
 impl Default for DdpConfig {
@@ -47,6 +55,9 @@ impl Default for DdpConfig {
             stop_on_signal: true,
             precision: Precision::F32,
             max_grad_norm: None,
+            shard: Shard::None,
+            shard_within_hosts: false,
+            min_shard_bytes: 64 << 10,
         }
     }
 }
@@ -113,11 +124,38 @@ impl DdpConfig {
         self
     }
 
+    /// Sets [`shard`](Self::shard).
+    #[must_use]
+    pub fn with_shard(mut self, shard: Shard) -> Self {
+        self.shard = shard;
+        self
+    }
+
+    /// Sets [`shard_within_hosts`](Self::shard_within_hosts).
+    #[must_use]
+    pub fn with_shard_within_hosts(mut self, enabled: bool) -> Self {
+        self.shard_within_hosts = enabled;
+        self
+    }
+
+    /// Sets [`min_shard_bytes`](Self::min_shard_bytes).
+    #[must_use]
+    pub fn with_min_shard_bytes(mut self, bytes: usize) -> Self {
+        self.min_shard_bytes = bytes;
+        self
+    }
+
     /// Fails on a setting that cannot work.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let advice = match (self.compression, self.max_grad_norm) {
             (Compression::PowerSgd { rank: 0, .. }, _) => "PowerSGD needs a `rank` of at least 1",
             (_, Some(norm)) if norm.is_nan() || norm <= 0.0 => "`max_grad_norm` must be above 0",
+            _ if self.shard != Shard::None && self.compression != Compression::None => {
+                "`compression` does not work with `shard`: leave one of them out"
+            }
+            _ if self.shard == Shard::None && self.shard_within_hosts => {
+                "`shard_within_hosts` needs a `shard` other than `none`"
+            }
             _ => return Ok(()),
         };
         Err(Error::Usage(advice.into()))
@@ -172,6 +210,39 @@ impl FromStr for Precision {
     fn from_str(name: &str) -> Result<Self, Error> {
         let mut all = [Self::F32, Self::Bf16, Self::F16].into_iter();
         let unknown = || Error::Usage(format!("`{name}` is no precision: use f32, bf16 or f16"));
+        (all.find(|it| name.eq_ignore_ascii_case(&it.to_string()))).ok_or_else(unknown)
+    }
+}
+
+/// What each rank holds only a share of. It parses from `none`, `optimizer` or `full`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Shard {
+    /// Every rank holds everything.
+    #[default]
+    None,
+    /// The gradients and the optimizer's state (ZeRO-2).
+    Optimizer,
+    /// The weights too, which a rank fetches for each use (ZeRO-3, FSDP).
+    Full,
+}
+
+impl fmt::Display for Shard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Shard {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let mut all = [Self::None, Self::Optimizer, Self::Full].into_iter();
+        let unknown = || {
+            Error::Usage(format!(
+                "`{name}` is no way to shard: use none, optimizer or full"
+            ))
+        };
         (all.find(|it| name.eq_ignore_ascii_case(&it.to_string()))).ok_or_else(unknown)
     }
 }

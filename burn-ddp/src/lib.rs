@@ -62,13 +62,13 @@ pub use checkpoint::parts::{ModuleState, TrainingState};
 #[doc(hidden)]
 pub use comm::DeviceQueue;
 pub use comm::{DeviceChoice, Pending, Placement, ProcessGroup, Transport, TransportChoice};
-pub use config::{CheckpointConfig, Compression, DdpConfig, Precision};
+pub use config::{CheckpointConfig, Compression, DdpConfig, Precision, Shard};
 #[cfg(feature = "train")]
 pub use data::SampledLoader;
 pub use data::{Batch, Position, Sampler};
 #[cfg(feature = "train")]
 pub use ddp::StepLoader;
-pub use ddp::{Ddp, ProgressLog};
+pub use ddp::{Ddp, ProgressLog, Trainer};
 pub use error::{Error, Result};
 #[cfg(feature = "train")]
 #[doc(hidden)]

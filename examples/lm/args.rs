@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use burn_ddp::{DeviceChoice, Precision};
+use burn_ddp::{DeviceChoice, Precision, Shard};
 use clap::Parser;
 
 /// A conflict with only one of them would excuse the other from needing it.
@@ -48,6 +48,12 @@ pub struct Args {
     /// The type of forward and backward: f32, bf16 or f16.
     #[arg(long, default_value_t)]
     pub precision: Precision,
+    /// What each rank holds only a share of: none, optimizer (with the gradients) or full.
+    #[arg(long, default_value_t)]
+    pub shard: Shard,
+    /// Keep a whole copy of the model on each host, and shard only that.
+    #[arg(long)]
+    pub shard_within_hosts: bool,
     /// Any file of bytes to learn. The default is Moby-Dick, which is built in.
     #[arg(long, value_name = "FILE", conflicts_with_all = FINE_TUNING)]
     pub data: Option<PathBuf>,

@@ -10,15 +10,16 @@ use std::error::Error;
 use std::process::ExitCode;
 
 use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::Dataset;
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
-use burn_ddp::{GroupConfig, Launch, LaunchError, Placement, ProcessGroup};
+use burn_ddp::{GroupConfig, Launch, LaunchError, Placement, ProcessGroup, Trainer};
 use clap::Parser;
 
 use args::Args;
 use model::{Gpt, GptConfig};
 use pretrained::Pretrained;
-use text::{Rows, Text};
+use text::{Rows, Text, Windows};
 use training::Training;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -46,33 +47,37 @@ fn run(args: &Args) -> Outcome {
     let group = join_group(args)?;
     let device = group.device().autodiff();
     device.seed(args.seed);
-    let model = match &pretrained {
-        Some(pretrained) => pretrained.load(&device)?,
-        None => byte_model(args).init(&device),
-    };
-    let mut training = Training::new(args, &group, model, train)?;
-    if training.ddp.steps() > 0 && group.rank() == 0 {
-        println!("resumed after step {}", training.ddp.steps());
+    let config = pretrained.as_ref().map_or(byte_model(args), |it| it.config);
+    // Burn makes each weight when it is first read, so the whole model does not exist yet.
+    let mut trainer = training::trainer(args, &group, config.init(&device))?;
+    if let Some(pretrained) = &pretrained {
+        trainer.modify(|model| pretrained.load_into(model))?;
     }
-    let loss = training.run(&held_out)?;
+    let mut training = Training::new(args, &group, trainer, train)?;
+    if training.steps() > 0 && group.rank() == 0 {
+        println!("resumed after step {}", training.steps());
+    }
+    let (loss, sample, digest) = training.run(|trainer| {
+        let loss = evaluate(trainer, &held_out, args, &group)?;
+        trainer.export(args.out.join("model.bpk"))?;
+        let writes = group.rank() == 0 && pretrained.is_none();
+        let sample = sample(
+            trainer,
+            if writes { SAMPLE_BYTES } else { 0 },
+            args,
+            &device,
+        )?;
+        Ok((loss, sample, trainer.digest()?))
+    })?;
 
-    let model = training.model.valid();
-    // No collective call follows `finish`, so that the loss of a rank can no longer fail the rest.
-    if group.rank() == 0 {
-        model
-            .clone()
-            .into_record()
-            .save(args.out.join("model.bpk"))?;
-        if pretrained.is_none() {
-            println!("sample: {:?}", sample(&model, args, &group.device()));
-        }
+    if !sample.is_empty() {
+        println!("sample: {sample:?}");
     }
     println!(
-        "rank {}/{} step={} loss={loss:.4} weights={} sent={} seconds={:.1}",
+        "rank {}/{} step={} loss={loss:.4} weights={digest} sent={} seconds={:.1}",
         group.rank(),
         group.world_size(),
-        training.ddp.steps(),
-        burn_ddp::digest(&model)?,
+        training.steps(),
         group.bytes_sent(),
         training.time.as_secs_f64(),
     );
@@ -126,18 +131,38 @@ fn byte_model(args: &Args) -> GptConfig {
     }
 }
 
-/// What the model writes at the start of a line.
-fn sample(model: &Gpt, args: &Args, device: &Device) -> String {
-    let mut tokens = vec![u16::from(b'\n')];
-    for _ in 0..SAMPLE_BYTES {
+fn evaluate(
+    trainer: &mut Trainer<Gpt>,
+    text: &Windows,
+    args: &Args,
+    group: &ProcessGroup,
+) -> burn_ddp::Result<f64> {
+    let own = Vec::from_iter((group.rank()..text.len()).step_by(group.world_size()));
+    let losses = trainer.evaluate(own.chunks(args.batch.get()), |model, indices| {
+        let windows = indices.iter().map(|&index| text.window(index)).collect();
+        let loss = model.loss(Rows.batch(windows, &group.device()));
+        (loss.into_scalar::<f32>(), indices.len() as f64)
+    })?;
+    group.weighted_mean(losses)
+}
+
+/// The `len` bytes that the model writes at the start of a line.
+fn sample(
+    trainer: &mut Trainer<Gpt>,
+    len: usize,
+    args: &Args,
+    device: &Device,
+) -> burn_ddp::Result<String> {
+    let (mut tokens, device) = (vec![u16::from(b'\n')], device.clone().inner());
+    let bytes = trainer.evaluate(0..len, |model, _| {
         let recent = tokens[tokens.len().saturating_sub(args.context.get())..].to_vec();
         let last = recent.len() - 1;
         let logits = model
-            .forward(Rows.batch(vec![recent], device))
+            .forward(Rows.batch(vec![recent], &device))
             .narrow(0, last, 1);
         let next: i32 = softmax(logits / 0.8, 1).categorical(1).into_scalar();
         tokens.push(next as u16);
-    }
-    let bytes = Vec::from_iter(tokens[1..].iter().map(|&token| token as u8));
-    String::from_utf8_lossy(&bytes).into_owned()
+        next as u8
+    })?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

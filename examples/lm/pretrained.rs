@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use burn::module::{ModuleMapper, Param};
-use burn::prelude::*;
-use burn::store::{ModuleSnapshot, ModuleStore, SafetensorsStore};
+use burn::store::{FloatCastAdapter, ModuleSnapshot, ModuleStore, SafetensorsStore};
 use burn::tensor::DType;
 
 use crate::Outcome;
@@ -27,15 +25,14 @@ impl Pretrained {
         Ok(Self { config, path })
     }
 
-    pub fn load(&self, device: &Device) -> Outcome<Gpt> {
-        let mut model = self.config.init(device);
+    pub fn load_into(&self, mut model: Gpt) -> Outcome<Gpt> {
         let loaded = model.load_from(&mut store(&self.path));
         let unused = loaded.map_err(|error| about(&self.path, &error))?.unused;
         // These two are the attention's mask, and no weights.
         let is_mask = |it: &str| it.ends_with(".attn.bias") || it.ends_with(".attn.masked_bias");
         match unused.iter().find(|name| !is_mask(name)) {
             Some(name) => Err(about(&self.path, &format!("GPT-2 has no `{name}`")).into()),
-            None => Ok(model.map(&mut ToF32)),
+            None => Ok(model),
         }
     }
 }
@@ -49,6 +46,8 @@ fn store(path: &Path) -> SafetensorsStore {
         .with_key_remapping(r"^transformer\.", "")
         .with_key_remapping(r"(ln_.)\.weight$", "$1.gamma")
         .with_key_remapping(r"(ln_.)\.bias$", "$1.beta")
+        // For weights that were published in 16 bits.
+        .with_from_adapter(FloatCastAdapter::to(DType::F32))
 }
 
 fn read_config(path: &Path, dropout: f64) -> Outcome<GptConfig> {
@@ -86,14 +85,5 @@ fn heads(config: &Path, width: usize) -> Outcome<usize> {
     match config["n_head"].as_u64().map(|it| it as usize) {
         Some(heads) if config["n_embd"] == width && width.is_multiple_of(heads) => Ok(heads),
         _ => Err("the `config.json` beside it is of another model".into()),
-    }
-}
-
-/// For weights that were published in 16 bits.
-struct ToF32;
-
-impl ModuleMapper for ToF32 {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|it| it.cast(DType::F32).detach().require_grad())
     }
 }

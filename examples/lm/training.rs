@@ -3,13 +3,11 @@
 use std::f64::consts::PI;
 use std::time::{Duration, Instant};
 
-use burn::data::dataloader::batcher::Batcher;
-use burn::data::dataset::Dataset;
-use burn::optim::{AdamWConfig, ModuleOptimizer};
+use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn_ddp::{
-    CheckpointConfig, Ddp, DdpConfig, Error, Position, ProcessGroup, ProgressLog, Result,
-    SampledLoader, StepLoader,
+    CheckpointConfig, DdpConfig, Error, Position, ProcessGroup, ProgressLog, Result, SampledLoader,
+    StepLoader, Trainer,
 };
 
 use crate::args::Args;
@@ -20,96 +18,85 @@ pub struct Training<'a> {
     args: &'a Args,
     group: &'a ProcessGroup,
     loader: StepLoader<Tensor<2, Int>>,
-    pub ddp: Ddp,
     /// How long this process has spent on steps.
     pub time: Duration,
     // All that a checkpoint or a recovery has to carry.
-    pub model: Gpt,
-    optim: ModuleOptimizer,
+    trainer: Trainer<Gpt>,
     position: Position,
 }
 
+pub fn trainer(args: &Args, group: &ProcessGroup, model: Gpt) -> Result<Trainer<Gpt>> {
+    let config = DdpConfig::new()
+        .with_precision(args.precision)
+        .with_max_grad_norm(1.0)
+        .with_shard(args.shard)
+        .with_shard_within_hosts(args.shard_within_hosts);
+    let adamw = AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-8);
+    Trainer::new(group, model, adamw.with_weight_decay(0.01).init(), config)
+}
+
 impl<'a> Training<'a> {
-    pub fn new(args: &'a Args, group: &'a ProcessGroup, model: Gpt, text: Windows) -> Result<Self> {
-        let config = DdpConfig::new().with_precision(args.precision);
-        let (mut ddp, mut model) = Ddp::new(group, model, config.with_max_grad_norm(1.0))?;
-        let adamw = AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-8);
-        let (mut optim, mut position) = (adamw.with_weight_decay(0.01).init(), Position::default());
-        ddp.resume(
-            checkpoints(args),
-            &mut model,
-            &mut [&mut optim, &mut position],
-        )?;
+    pub fn new(
+        args: &'a Args,
+        group: &'a ProcessGroup,
+        mut trainer: Trainer<Gpt>,
+        text: Windows,
+    ) -> Result<Self> {
+        let mut position = Position::default();
+        trainer.resume(checkpoints(args), &mut [&mut position])?;
         let loader = SampledLoader::new(text, Rows, args.batch.get(), args.seed);
         Ok(Self {
             args,
             group,
             loader: StepLoader::new(loader, args.accumulate.get()),
-            ddp,
             time: Duration::ZERO,
-            model,
-            optim,
+            trainer,
             position,
         })
     }
 
-    /// Trains to the end, whichever ranks leave or join. Returns the loss on `held_out`.
-    pub fn run(&mut self, held_out: &Windows) -> Result<f64> {
+    pub fn steps(&self) -> u64 {
+        self.trainer.ddp().steps()
+    }
+
+    /// Trains to the end, whichever ranks leave or join, and returns what `conclude` makes of the
+    /// model. That comes before `finish`, after which the loss of a rank can fail no other.
+    pub fn run<T>(&mut self, conclude: impl Fn(&mut Trainer<Gpt>) -> Result<T>) -> Result<T> {
         loop {
-            let loss = self.train().and_then(|()| self.evaluate(held_out));
-            let error = match loss.and_then(|loss| self.ddp.finish().map(|()| loss)) {
-                Ok(loss) => return Ok(loss),
+            let result = self.train().and_then(|()| conclude(&mut self.trainer));
+            let error = match result.and_then(|it| self.trainer.finish().map(|()| it)) {
+                Ok(conclusion) => return Ok(conclusion),
                 Err(error) => error,
             };
-            let state = &mut [&mut self.optim as _, &mut self.position as _];
             if let Error::Stopped { .. } = error {
-                self.ddp.save(&self.model, state)?;
-                println!("saved after step {}: go on with --resume", self.ddp.steps());
+                self.trainer.save(&mut [&mut self.position])?;
+                println!("saved after step {}: go on with --resume", self.steps());
             }
-            self.ddp.recover(error, &mut self.model, state)?;
+            self.trainer.recover(error, &mut [&mut self.position])?;
         }
     }
 
     fn train(&mut self) -> Result<()> {
-        let (args, ddp) = (self.args, &mut self.ddp);
+        let (args, trainer) = (self.args, &mut self.trainer);
         let last = args.stop_at.unwrap_or(args.steps).min(args.steps);
         let mut log = ProgressLog::new(self.group, last);
-        while ddp.steps() < last {
-            let (started, rate) = (Instant::now(), learning_rate(args, ddp.steps()));
-            let (batches, next) = self.loader.load(ddp, self.position)?;
-            let (grads, losses) = ddp.step_with(&mut self.model, batches, |model, windows| {
-                let loss = model.loss(windows);
-                (burn_ddp::backward(&loss, model), loss)
-            })?;
-            (self.model, self.position) = (self.optim.step(rate, self.model.clone(), grads), next);
-            log.add(
-                "loss",
-                losses.into_iter().map(|(it, weight)| (number(it), weight)),
-            );
+        while trainer.ddp().steps() < last {
+            let (started, rate) = (Instant::now(), learning_rate(args, trainer.ddp().steps()));
+            let (batches, next) = self.loader.load(trainer.ddp(), self.position)?;
+            let losses = trainer.step(rate, batches, |model, windows| model.loss(windows))?;
+            self.position = next;
+            let number = |(loss, weight): (Tensor<1>, _)| (loss.into_scalar::<f32>(), weight);
+            log.add("loss", losses.into_iter().map(number));
             self.time += started.elapsed();
 
-            let step = ddp.steps();
+            let step = trainer.ddp().steps();
             if step.is_multiple_of(args.checkpoint_every) || step == last {
-                ddp.save_in_background(&self.model, &mut [&mut self.optim, &mut self.position])?;
+                trainer.save_in_background(&mut [&mut self.position])?;
             }
-            log.step(ddp)?;
+            log.step(trainer.ddp())?;
         }
         Ok(())
     }
-
-    fn evaluate(&self, text: &Windows) -> Result<f64> {
-        let (group, model) = (self.group, self.model.valid());
-        let own = Vec::from_iter((group.rank()..text.len()).step_by(group.world_size()));
-        group.weighted_mean(own.chunks(self.args.batch.get()).map(|indices| {
-            let windows = indices.iter().map(|&index| text.window(index)).collect();
-            let loss = model.loss(Rows.batch(windows, &group.device()));
-            (number(loss), indices.len() as f64)
-        }))
-    }
-}
-
-fn number(loss: Tensor<1>) -> f32 {
-    loss.into_scalar()
 }
 
 /// It rises over the first tenth of the steps, and then falls to a tenth along a cosine.

@@ -91,6 +91,28 @@ impl Executor<'_> {
         self.run_ring(ring, data, data.len() / size, 0..size - 1, kernel)
     }
 
+    /// Leaves `data` reduced on `root`, and in no useful state elsewhere.
+    pub fn reduce(
+        &mut self,
+        data: &mut [u8],
+        data_type: DataType,
+        (op, root): (ReduceOp, usize),
+    ) -> Result<(), Stop> {
+        let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
+        if integer_mean || data.len() <= self.tuning.small_other {
+            return self.all_reduce(data, data_type, op);
+        }
+        self.barrier()?;
+        // Once around the ring, from the rank after the root.
+        let (ring, size) = (&self.topology.everyone, self.topology.size);
+        let end = ring.members.iter().position(|&rank| rank == root);
+        let before = (ring.position + size - end.unwrap_or(0) - 1) % size;
+        let from = (before > 0).then(|| ring.previous());
+        let to = (before + 1 < size).then(|| ring.next());
+        let merge = self.merge(ReduceKernel::new(data_type, op), 1, before);
+        self.wire.relay_all((from, to), data, merge)
+    }
+
     /// Fills `data`, which holds this rank's chunk and is zero elsewhere.
     pub fn all_gather(&mut self, data: &mut [u8]) -> Result<(), Stop> {
         if data.len() <= self.tuning.small_other {

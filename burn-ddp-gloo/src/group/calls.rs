@@ -5,7 +5,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::{Group, Work};
 use crate::{
     Element, Error, ReduceOp, Result,
-    algorithm::Executor,
+    algorithm::{Executor, Stop},
     call::{Kind, Signature},
     element::DataType,
 };
@@ -26,6 +26,27 @@ impl Group {
     /// Replaces `data` with that of rank `root`.
     pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
         let signature = Signature::new(Kind::Broadcast, T::TYPE, data.len()).with_peer(root);
+        self.with_root(signature, "broadcast from", root, |c| {
+            c.broadcast(cast_slice_mut(data), root)
+        })
+    }
+
+    /// Replaces `data` on rank `root` with the element-wise reduction over all ranks. On the
+    /// others, its contents are unspecified afterwards.
+    pub fn reduce<T: Element>(&self, data: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
+        let signature = Signature::new(Kind::Reduce, T::TYPE, data.len()).with_op(op);
+        self.with_root(signature.with_peer(root), "reduce to", root, |c| {
+            c.reduce(cast_slice_mut(data), T::TYPE, (op, root))
+        })
+    }
+
+    fn with_root(
+        &self,
+        signature: Signature,
+        verb: &str,
+        root: usize,
+        run: impl FnOnce(&mut Executor) -> Result<(), Stop>,
+    ) -> Result<()> {
         self.on_channel(|channel, options| {
             let size = channel.rank_map().members.len();
             if root >= size {
@@ -33,11 +54,10 @@ impl Group {
                 // them.
                 channel.run_collective(signature, options, |c| c.barrier())?;
                 return Err(Error::InvalidArgument(format!(
-                    "cannot broadcast from rank {root}: the group has {size} ranks"
+                    "cannot {verb} rank {root}: the group has {size} ranks"
                 )));
             }
-            let data = cast_slice_mut(data);
-            channel.run_collective(signature, options, |c| c.broadcast(data, root))
+            channel.run_collective(signature, options, run)
         })
     }
 

@@ -24,7 +24,7 @@ const MAGIC: &[u8; 8] = b"burn-ddp";
 /// Changes with the greeting and the proofs.
 pub(crate) const VERSION: u16 = 1;
 /// Changes with anything else on the wire, the algorithms' tuning included.
-const REVISION: u16 = 4;
+const REVISION: u16 = 5;
 
 pub(crate) type Nonce = [u8; 32];
 

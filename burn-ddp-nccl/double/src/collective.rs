@@ -6,6 +6,7 @@ use half::{bf16, f16};
 pub enum Kind {
     AllReduce { op: u32 },
     Broadcast { root: usize },
+    Reduce { op: u32, root: usize },
     AllGather,
     ReduceScatter { op: u32 },
 }
@@ -104,6 +105,8 @@ pub unsafe fn run(kernel: &Kernel, rank: usize, posted: &[Vec<u8>]) -> bool {
         Kind::ReduceScatter { op } => {
             reduce(&inputs, data_type, op)[rank * share..][..share].into()
         }
+        Kind::Reduce { op, root } if root == rank => reduce(&inputs, data_type, op),
+        Kind::Reduce { .. } => vec![0xff; share],
         Kind::Broadcast { root } => inputs[root].to_vec(),
         Kind::AllGather => inputs.concat(),
     };

@@ -245,14 +245,14 @@ fn launch(send: usize, receive: usize, call: Call, communicator: usize, stream: 
 
 /// Declares a collective, whose arguments differ from the others' only in the middle.
 macro_rules! collective {
-    ($name:ident($($argument:ident: $type:ty)?) => $kind:expr) => {
+    ($name:ident($($argument:ident: $type:ty),*) => $kind:expr) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name(
             send: usize,
             receive: usize,
             count: usize,
             data_type: u32,
-            $($argument: $type,)?
+            $($argument: $type,)*
             communicator: usize,
             stream: usize,
         ) -> u32 {
@@ -263,5 +263,6 @@ macro_rules! collective {
 
 collective!(ncclAllReduce(op: u32) => Kind::AllReduce { op });
 collective!(ncclBroadcast(root: i32) => Kind::Broadcast { root: root as usize });
+collective!(ncclReduce(op: u32, root: i32) => Kind::Reduce { op, root: root as usize });
 collective!(ncclAllGather() => Kind::AllGather);
 collective!(ncclReduceScatter(op: u32) => Kind::ReduceScatter { op });

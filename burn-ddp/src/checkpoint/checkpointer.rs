@@ -1,15 +1,18 @@
-//! Saves a run's checkpoints. The first rank writes, and all ranks learn how it went.
+//! Saves a run's checkpoints. The first rank writes all but the others' shards, and all ranks
+//! learn how it went.
 
 use std::path::PathBuf;
 
 use burn_ddp_gloo::internal::report_outcome;
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Keep, Manifest, Staging, prune};
+use super::disk::{Keep, Manifest, ShardFiles, Staging, prune};
 use super::parts::{HOOKS, Parts, Record, Saveable};
+use super::sharded::{OwnShard, Receipt, prune_all};
 use super::writer::Writer;
 use super::{Run, Start, Transfer, agree, part_of_rank, resume};
 use crate::step::{Phase, Stepper};
+use crate::strategy::sharded::Shards;
 use crate::{Error, Position, ProcessGroup, Result};
 
 /// Every rank makes each call on it.
@@ -21,6 +24,9 @@ pub(crate) struct Checkpointer {
     tally: Tally,
     /// The serial number of a failure that no later checkpoint has made up for.
     failed_at: Option<u64>,
+    /// The number of ranks that write the checkpoint under way, if it is sharded.
+    writers: Option<usize>,
+    is_sharded: bool,
 }
 
 /// How far saving has come. The ranks share it each time that they settle.
@@ -32,11 +38,14 @@ struct Tally {
     ended: u64,
     /// The serial number and the name of the last that is whole.
     newest: Option<(u64, String)>,
+    /// This rank's own, until the ranks have counted them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    receipt: Option<Receipt>,
 }
 
 impl Checkpointer {
     /// It touches no file, and does not communicate.
-    pub(crate) fn new(folder: PathBuf, newest: usize) -> Self {
+    pub(crate) fn new(folder: PathBuf, newest: usize, is_sharded: bool) -> Self {
         Self {
             run: None,
             keep: Keep {
@@ -46,6 +55,8 @@ impl Checkpointer {
             writer: Writer::new(folder),
             tally: Tally::default(),
             failed_at: None,
+            writers: None,
+            is_sharded,
         }
     }
 
@@ -69,6 +80,7 @@ impl Checkpointer {
             begun: begun.serial,
             ended: begun.serial,
             newest: name.map(|name| (begun.serial, name)),
+            receipt: None,
         };
         self.run = Some(begun.run);
         Ok(epochs)
@@ -99,7 +111,14 @@ impl Checkpointer {
         let own = &stepper.progress.hook_state.local;
         let with_a_part = self.exchange(group, !own.is_empty())?;
 
-        let manifest = Manifest::new(run, self.tally.begun, position);
+        let mut manifest = Manifest::new(run.clone(), self.tally.begun, position);
+        let mut shard = None;
+        if let Some(shards) = state.shards().filter(|it| !it.params.is_empty()) {
+            let copied = self.copy_shard(shards, &run, name);
+            let (own, all) = copied.inspect_err(|error| self.note_failure(error))?;
+            (shard, manifest.shards) = (Some(own), all);
+        }
+        self.writers = shard.is_some().then(|| group.world_size());
         let is_writer = group.rank() == 0;
         let mut staging = is_writer.then(|| Staging::begin(self.writer.folder(), name, manifest));
         // One at a time, and straight to the disk: together they may outgrow the first rank.
@@ -113,17 +132,37 @@ impl Checkpointer {
                 staging = staging.map(|staging| staging.and_then(write));
             }
         }
-        if let Some(staging) = staging {
+        let common = staging.map(|staging| {
             let mut parts = Parts::default();
             let copied = Parts::stream(stepper, state, &mut |part, piece| {
                 parts.add(part, piece);
                 Ok(())
             });
-            let (keep, newest) = (self.keep.clone(), (self.tally.begun, name.to_owned()));
-            self.writer
-                .start(newest, move || copied.and(staging)?.finish(parts, &keep));
+            copied.and(staging).map(|staging| (staging, parts))
+        });
+        if common.is_some() || shard.is_some() {
+            let (keep, folder) = (self.keep.clone(), self.writer.folder().to_owned());
+            self.writer.start((self.tally.begun, name.into()), move || {
+                shard.iter_mut().try_for_each(|it| it.write(&folder))?;
+                (common.transpose()?).map_or(Ok(()), |(it, parts)| it.finish(parts, &keep))
+            });
         }
         Ok(())
+    }
+
+    fn copy_shard(
+        &self,
+        shards: &Shards,
+        run: &Run,
+        name: &str,
+    ) -> Result<(OwnShard, Vec<ShardFiles>)> {
+        let (mut own, all) = OwnShard::copy(shards, run, self.tally.begun)?;
+        // A manifest may go ahead of its shards only if another whole checkpoint stays.
+        if (self.tally.newest.as_ref()).is_none_or(|(_, newest)| newest == name) {
+            let written = own.write(self.writer.folder());
+            agree(shards.group.host(), "shards written", written)?;
+        }
+        Ok((own, all))
     }
 
     /// Waits for the checkpoint that is being written. If that fails, it does on all ranks.
@@ -134,9 +173,24 @@ impl Checkpointer {
     /// Like [`settle`](Self::settle), and leaves only the checkpoints that are to be kept.
     pub(crate) fn close(&mut self, group: &ProcessGroup) -> Result<()> {
         self.settle(group)?;
+        if self.is_sharded {
+            return self.prune_shards(group);
+        }
         let own = self.run.as_ref().filter(|_| group.rank() == 0);
         let pruned = own.map(|run| prune(self.writer.folder(), run, self.tally.begun, &self.keep));
         agree(group.host(), "checkpoints pruned", pruned.transpose()).map(drop)
+    }
+
+    fn prune_shards(&self, group: &ProcessGroup) -> Result<()> {
+        let Some((run, (serial, _))) = self.run.as_ref().zip(self.tally.newest.as_ref()) else {
+            return Ok(());
+        };
+        prune_all(
+            group.host(),
+            self.writer.folder(),
+            (run, *serial),
+            &self.keep,
+        )
     }
 
     /// Whether the last checkpoint was lost with its writer, as of the last [`settle`](Self::settle).
@@ -159,23 +213,24 @@ impl Checkpointer {
     /// Settles, and returns every rank's `flag`.
     fn exchange(&mut self, group: &ProcessGroup, flag: bool) -> Result<Vec<bool>> {
         let peers = group.host();
-        if let Some((serial, name)) = self.writer.wait(peers.collective_timeout()) {
-            self.tally.ended = self.tally.ended.max(serial);
-            self.tally.newest = Some((serial, name));
+        match (self.writer.wait(peers.collective_timeout()), self.writers) {
+            (Some(label), Some(writers)) => self.tally.receipt = Some(Receipt { label, writers }),
+            (Some(label), None) => self.tally.note_whole(label),
+            (None, _) => {}
         }
         if let Some(run) = self.run.as_ref().filter(|_| group.rank() == 0) {
             self.writer.claim(run);
         }
         let own = self.writer.outcome().map(|()| (self.tally.clone(), flag));
         let all = agree(peers, "outcome of a checkpoint", own);
-        if let Err(Error::Checkpoint(error)) = &all {
-            // The job has failed, even if the program drops this error.
-            report_outcome(Err(error));
-            // Every rank has been told, and the user may free some space and save again.
-            self.writer.forget_failure();
-            (self.tally.ended, self.failed_at) = (self.tally.begun, Some(self.tally.begun));
-        }
-        let (tallies, flags): (Vec<Tally>, _) = all?.into_iter().unzip();
+        let all = all.inspect_err(|error| self.note_failure(error))?;
+        let (tallies, flags): (Vec<Tally>, _) = all.into_iter().unzip();
+        let receipts = Vec::from_iter(tallies.iter().filter_map(|it| it.receipt.clone()));
+        let whole = Receipt::whole(&receipts);
+        whole
+            .iter()
+            .for_each(|it| self.tally.note_whole(it.clone()));
+        self.tally.receipt = None;
         for other in tallies {
             self.tally.begun = self.tally.begun.max(other.begun);
             self.tally.ended = self.tally.ended.max(other.ended);
@@ -191,6 +246,25 @@ impl Checkpointer {
         if let Some(run) = &self.run {
             self.writer.stand_by(run);
         }
+        whole.map_or(Ok(()), |_| self.prune_shards(group))?;
         Ok(flags)
+    }
+
+    fn note_failure(&mut self, error: &Error) {
+        if let Error::Checkpoint(error) = error {
+            // The job has failed, even if the program drops this error.
+            report_outcome(Err(error));
+            // Every rank has been told, and the user may free some space and save again.
+            self.writer.forget_failure();
+            (self.tally.ended, self.failed_at) = (self.tally.begun, Some(self.tally.begun));
+            self.tally.receipt = None;
+        }
+    }
+}
+
+impl Tally {
+    fn note_whole(&mut self, label: (u64, String)) {
+        self.ended = self.ended.max(label.0);
+        self.newest = Some(label);
     }
 }

@@ -6,9 +6,12 @@
 mod checkpointer;
 mod choice;
 mod disk;
+mod export;
 pub(crate) mod parts;
 mod resume;
 mod run;
+mod sharded;
+mod streaming;
 mod transfer;
 mod writer;
 
@@ -17,6 +20,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use checkpointer::Checkpointer;
 pub(crate) use choice::{Resume, Start};
+pub(crate) use export::export;
 pub(crate) use run::Run;
 pub(crate) use transfer::Transfer;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::choice::{Choice, choose, runs};
 use super::disk::{Found, Listing, Loaded, Probe, file_error};
 use super::parts::{HOOKS, Parts, Saveable};
-use super::{Resume, Run, Start, Transfer, agree};
+use super::{Resume, Run, Start, Transfer, agree, streaming};
 use crate::comm::gather;
 use crate::step::Stepper;
 use crate::support::warn;
@@ -106,8 +106,9 @@ fn load(
     found: &Found,
 ) -> Result<Option<String>> {
     let peers = stepper.group.host().clone();
+    let streams = state.shards().is_some() || !found.shards.is_empty();
     let read = (peers.rank() == holder)
-        .then(|| found.read(folder))
+        .then(|| found.read(folder, streams))
         .transpose();
     let ranks_with_a_part = |it: &Loaded| Vec::from_iter(it.local.keys().copied());
     let own = (read.as_ref().map_err(Error::to_string))
@@ -117,13 +118,29 @@ fn load(
         Err(damage) => return Ok(Some(damage)),
     };
 
+    let readers = match streaming::find_readers(&peers, folder, &found.shards)? {
+        Ok(readers) => readers,
+        Err(damage) => return Ok(Some(damage)),
+    };
+
     let others = (0..peers.world_size()).filter(|&rank| rank != holder);
     let transfer = Transfer::new(&peers, holder, others.collect());
-    let (shared, mut local) = match read? {
-        Some(Loaded { shared, local }) => transfer.send_parts(&shared).map(|()| (shared, local))?,
-        None => (transfer.receive_all()?, Default::default()),
+    let (mut shared, mut local, streamed) = match read? {
+        Some(it) => {
+            (transfer.send_parts(&it.shared)).map(|()| (it.shared, it.local, it.streamed))?
+        }
+        None => (transfer.receive_all()?, Default::default(), Vec::new()),
     };
-    let mut outcome = shared.load_into(stepper, state);
+    let mut outcome = Ok(());
+    if streams {
+        let shards = found.shards.iter().map(|it| it.paths(folder).into());
+        let files = [(holder, streamed)]
+            .into_iter()
+            .chain(readers.into_iter().zip(shards));
+        outcome = streaming::load(&peers, files, state.shards(), &mut shared)?;
+    }
+    outcome = outcome.and_then(|()| shared.load_into(stepper, state));
+    (state.shards().into_iter()).for_each(|shards| shards.steps = stepper.progress.steps);
 
     stepper.progress.hook_state.local.clear();
     for rank in with_a_part

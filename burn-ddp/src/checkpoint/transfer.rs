@@ -49,7 +49,7 @@ impl Transfer {
     }
 
     /// Moves `parts` from `sender` to `receiver`, which alone gets any. Any rank may make this call.
-    pub(super) fn between(
+    pub(crate) fn between(
         peers: &HostGroup,
         sender: usize,
         receiver: usize,
@@ -67,6 +67,10 @@ impl Transfer {
     /// Sends each piece as soon as `make` has it, and then lets it go.
     pub(crate) fn send_all(&self, make: impl FnOnce(&mut Sink) -> Result<()>) -> Result<()> {
         make(&mut |part, piece| self.send_piece(part, &piece))?;
+        self.send_end()
+    }
+
+    pub(super) fn send_end(&self) -> Result<()> {
         self.send_heading(None)
     }
 
@@ -74,7 +78,7 @@ impl Transfer {
         for (part, record) in &parts.0 {
             self.send_piece(part, record)?;
         }
-        self.send_heading(None)
+        self.send_end()
     }
 
     /// Nothing is loaded until all has arrived, so a sender that dies spoils no state.
@@ -96,7 +100,7 @@ impl Transfer {
         Ok(parts)
     }
 
-    fn send_piece(&self, part: &str, piece: &Record) -> Result<()> {
+    pub(super) fn send_piece(&self, part: &str, piece: &Record) -> Result<()> {
         let tensors = piece
             .tensors
             .iter()
@@ -134,7 +138,7 @@ impl Transfer {
         self.receivers.len() > 1 && self.receivers.len() + 1 == self.peers.world_size()
     }
 
-    fn send(&self, bytes: &[u8]) -> Result<()> {
+    pub(super) fn send(&self, bytes: &[u8]) -> Result<()> {
         for message in bytes.chunks(MESSAGE_BYTES) {
             match self.is_broadcast() {
                 true => self.peers.broadcast(&mut message.to_vec(), self.sender),
@@ -144,7 +148,7 @@ impl Transfer {
         Ok(())
     }
 
-    fn receive(&self, len: usize) -> Result<Vec<u8>> {
+    pub(super) fn receive(&self, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0_u8; len];
         for message in bytes.chunks_mut(MESSAGE_BYTES) {
             match self.is_broadcast() {

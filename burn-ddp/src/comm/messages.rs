@@ -42,7 +42,6 @@ pub(crate) fn gather_plain<H: Pod, T: Pod>(
 }
 
 /// For each of the `own` flags, whether any rank has it set.
-#[cfg(feature = "train")]
 pub(crate) fn on_any_rank<const N: usize>(
     peers: &HostGroup,
     label: &str,

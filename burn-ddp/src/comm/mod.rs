@@ -14,9 +14,7 @@ pub(crate) use collectives::{take_rows, with_rows};
 pub(crate) use cores::size_thread_pool;
 pub use group::ProcessGroup;
 use messages::gather_bytes;
-#[cfg(feature = "train")]
-pub(crate) use messages::on_any_rank;
-pub(crate) use messages::{decode, encode, gather, gather_plain};
+pub(crate) use messages::{decode, encode, gather, gather_plain, on_any_rank};
 pub(crate) use per_group::PerGroup;
 pub use placement::{DeviceChoice, Placement};
 pub use transport::{DeviceQueue, Pending, Transport, TransportChoice};

@@ -64,6 +64,27 @@ impl<T> Batch<T> {
         Some((origin.sampler.order(), origin.position))
     }
 
+    /// No data and no weight, from the same place of the same sampler.
+    pub(crate) fn emptied<U>(&self) -> Batch<U> {
+        Batch {
+            sampler: self.sampler,
+            ..Batch::empty()
+        }
+    }
+
+    /// One for which a step's closure runs even if this one is [`empty`](Self::empty).
+    pub(crate) fn never_empty(self) -> Batch<Option<T>> {
+        Batch {
+            item: Some(self.item),
+            weight: self.weight,
+            sampler: self.sampler,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.item.is_none()
+    }
+
     /// The data, unless the batch is [`empty`](Self::empty).
     pub fn into_item(self) -> Option<T> {
         self.item

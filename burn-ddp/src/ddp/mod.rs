@@ -3,6 +3,7 @@
 #[cfg(feature = "train")]
 mod loader;
 mod log;
+mod trainer;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -16,23 +17,25 @@ use crate::checkpoint::{Checkpointer, Resume, Start, name_of_step};
 use crate::comm::size_thread_pool;
 use crate::elastic::{self, Survivor};
 use crate::params::{AnyModel, Model};
-use crate::step::{MicroBatchKind, Stepper, Strategy, View};
+use crate::step::{Findings, MicroBatchKind, Stepper, Strategy, View};
+use crate::strategy::sharded::Shards;
 use crate::strategy::{Replicated, built_in_hook};
 use crate::support::warn;
 use crate::{
     Batch, CheckpointConfig, CommHook, CurrentBatch, DdpConfig, Error, HookState, Position,
-    ProcessGroup, Result, StepStatistics, TrainingState,
+    ProcessGroup, Result, Shard, StepStatistics, TrainingState,
 };
 #[cfg(feature = "train")]
 pub use loader::StepLoader;
 pub use log::ProgressLog;
+pub use trainer::Trainer;
 
 /// Keeps one model's replicas identical while they train on different data.
 ///
 /// It puts nothing into the model, so after it is dropped the model can train alone or under
 /// another group.
 pub struct Ddp {
-    stepper: Stepper,
+    pub(crate) stepper: Stepper,
     names: Arc<SharedNames>,
     /// Made by [`resume`](Self::resume).
     checkpointer: Option<Checkpointer>,
@@ -40,6 +43,8 @@ pub struct Ddp {
     failed_call: Option<&'static str>,
     /// Whether a signal stopped the last step. The launcher then counts the job as unfinished.
     was_stopped: bool,
+    /// Only a [`Trainer`]'s has any.
+    pub(crate) shards: Shards,
 }
 
 impl Ddp {
@@ -57,15 +62,19 @@ impl Ddp {
         config: DdpConfig,
     ) -> Result<(Self, M)> {
         size_thread_pool();
-        let stepper = group.report(start(group, &mut Model::new(&mut model), config, None))?;
-        let ddp = Self {
-            stepper,
-            names: SharedNames::register(group, &model),
+        let ddp = refuse_to_shard(&config).and_then(|()| Self::start(group, &mut model, config));
+        Ok((group.report(ddp)?, model))
+    }
+
+    fn start<M: Module>(group: &ProcessGroup, model: &mut M, config: DdpConfig) -> Result<Self> {
+        Ok(Self {
+            stepper: start(group, &mut Model::new(model), config, None)?,
+            names: SharedNames::register(group, model),
             checkpointer: None,
             failed_call: None,
             was_stopped: false,
-        };
-        Ok((ddp, model))
+            shards: Shards::none(group),
+        })
     }
 
     /// Runs `body`, which does forward and backward on the model that it is given, and returns
@@ -100,7 +109,7 @@ impl Ddp {
             &mut Model::new(model),
         );
         let result = (self.micro_batch(kind, model, batch, body))
-            .and_then(|mut it| self.stepper.end_step(model, &mut it).map(|()| it));
+            .and_then(|mut it| self.stepper.end_step(model, &mut it, None).map(|()| it));
         self.report_a_stop(result.as_ref().err());
         self.outcome_of("step", result)
     }
@@ -158,6 +167,11 @@ impl Ddp {
         let body = |model: &M, item| CurrentBatch::during(weight, || body(model, item));
         let (gradients, findings) =
             (self.stepper).micro_batch((kind, View::Loop), model, batch, body)?;
+        self.warn_of_twins(findings);
+        Ok(gradients)
+    }
+
+    fn warn_of_twins(&self, findings: Findings) {
         if let Some((first, second)) = findings.twins.filter(|_| self.stepper.group.rank() == 0) {
             warn(&format!(
                 "ranks {first} and {second} got identical first batches, to judge by their \
@@ -165,7 +179,6 @@ impl Ddp {
                  `Sampler`, or seed each rank's data by its rank"
             ));
         }
-        Ok(gradients)
     }
 
     /// Sends gradients through `hook`, in place of [`DdpConfig::compression`]. Every rank sets
@@ -228,7 +241,8 @@ impl Ddp {
             },
             run_name: config.run_name,
         };
-        self.checkpointer = Some(Checkpointer::new(config.folder, config.keep));
+        let is_sharded = self.shards.is_on();
+        self.checkpointer = Some(Checkpointer::new(config.folder, config.keep, is_sharded));
         while let Err(error) = self.begin_run(&start, model, state) {
             if let Err(error) = self.recover(error, model, state) {
                 // It lets the folder go, and the call can be made again.
@@ -252,6 +266,7 @@ impl Ddp {
                 model,
                 state,
                 names,
+                shards: self.shards.if_on(),
             };
             if checkpointer.begin(stepper, state, start)?.is_some() {
                 stepper.buffers.mark_synced(&Model::new(state.model))?;
@@ -291,6 +306,7 @@ impl Ddp {
                 model,
                 state,
                 names,
+                shards: self.shards.if_on(),
             };
             checkpointer.save(stepper, state, &name, Position::default())
         });
@@ -330,6 +346,7 @@ impl Ddp {
                     model,
                     state,
                     names,
+                    shards: self.shards.if_on(),
                 },
                 checkpointer: self.checkpointer.as_mut(),
                 failed_call: self.failed_call.take(),
@@ -393,8 +410,19 @@ impl Ddp {
     }
 }
 
+/// For where the user, or Burn's Learner, holds the model and the optimizer.
+pub(crate) fn refuse_to_shard(config: &DdpConfig) -> Result<()> {
+    match config.shard {
+        Shard::None => Ok(()),
+        shard => Err(Error::Usage(format!(
+            "the setting `shard` is `{shard}`, so the model and its optimizer go into a `Trainer`: \
+             use that in place of `Ddp`, or pass it to the Learner's `launch_trainer`"
+        ))),
+    }
+}
+
 /// The strategy that `config` asks for, with the user's own `hook` if there is one.
-fn strategy(config: &DdpConfig, hook: Option<Box<dyn CommHook>>) -> Arc<dyn Strategy> {
+pub(crate) fn strategy(config: &DdpConfig, hook: Option<Box<dyn CommHook>>) -> Arc<dyn Strategy> {
     Arc::new(Replicated {
         bucket_bytes: config.bucket_bytes,
         is_users_hook: hook.is_some(),

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::checkpoint::Transfer;
 use crate::checkpoint::parts::{CustomLoop, Parts, Saveable};
 use crate::step::Stepper;
+use crate::strategy::sharded::{ShardedParam, Shards};
 
 /// By name, the settings in which a joiner must equal the job.
 pub(crate) type Terms = BTreeMap<String, String>;
@@ -32,6 +33,23 @@ impl<M: Module> Handover for CustomLoop<'_, '_, M> {
     fn fingerprint(&self) -> Result<String> {
         crate::digest(self.model)
     }
+
+    fn terms(&self) -> Terms {
+        self.shards.as_deref().map(terms_of).unwrap_or_default()
+    }
+}
+
+/// What the model's record does not show of `shards`.
+pub(crate) fn terms_of(shards: &Shards) -> Terms {
+    let describe = |it: &ShardedParam| {
+        let value = format!("{:?} of {}", it.shape.as_slice(), it.dtype.name());
+        (format!("`{}`", it.path()), value)
+    };
+    let count = (
+        "number of sharded parameters".into(),
+        shards.params.len().to_string(),
+    );
+    shards.params.iter().map(describe).chain([count]).collect()
 }
 
 /// Gives the ranks that are `behind` the state of `leader`. The others get nothing.

@@ -2,9 +2,12 @@
 
 mod handover;
 mod recovery;
+mod resharding;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "train")]
+pub(crate) use handover::terms_of;
 pub(crate) use handover::{Handover, Terms};
 use recovery::can_recover;
 pub(crate) use recovery::{Survivor, recover};

@@ -8,6 +8,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::handover::hand_over;
+use super::resharding::share_out;
 use super::{Handover, Setup, Terms};
 use crate::checkpoint::{Checkpointer, Run};
 use crate::comm::gather;
@@ -181,7 +182,7 @@ fn catch_up(own: &mut Survivor, cause: &Error) -> Result<()> {
     if let Some(checkpointer) = &mut own.checkpointer {
         checkpointer.run = best.run;
     }
-    Ok(())
+    (own.state.shards()).map_or(Ok(()), |shards| share_out(shards, steps, leader))
 }
 
 /// After the ranks made different calls: turns away the joiners that were in another of our calls

@@ -8,9 +8,11 @@ use burn::train::{
 };
 use burn_ddp_gloo::internal::RunReport;
 
+use super::start::give_back;
 use super::stopping::{SIGNAL, failure};
 use super::{Outputs, Settings, run};
 use crate::checkpoint::{Resume, likely_epoch};
+use crate::strategy::sharded::with_stand_ins;
 use crate::support::lock;
 
 /// Adjusts what Burn hands over, then lets Burn's own `train` call [`Fit`].
@@ -95,22 +97,31 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Fit<M> {
         valid: ValidLoader<M>,
         _: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
+        let mut shown = None;
         if let Some(settings) = lock(&self.settings).take() {
-            let group = settings.group.clone();
-            let result = run::train(
+            let (group, trainer) = (settings.group.clone(), settings.trainer.clone());
+            let mut trainer = trainer.as_deref().map(lock);
+            let held = (&mut learner, trainer.as_mut().map(|it| &mut it.ddp));
+            let mut result = run::train(
                 settings,
                 &self.outputs,
                 &mut components,
-                &mut learner,
-                train,
-                valid,
+                held,
+                (train, valid),
             );
+            if let Some(trainer) = &mut trainer {
+                result = result.and(give_back(trainer, &learner, &components.event_store));
+                shown = Some(with_stand_ins(&trainer.ddp.shards, learner.model()));
+            }
             if let Err(error) = result {
                 components.interrupter.fail(failure(&group, &error));
             }
         }
         let interrupter = &components.interrupter;
         *lock(&self.ending) = (interrupter.interruption(), interrupter.error());
-        (learner.model(), components.event_processor)
+        (
+            shown.unwrap_or_else(|| learner.model()),
+            components.event_processor,
+        )
     }
 }

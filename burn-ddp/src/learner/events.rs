@@ -9,12 +9,12 @@ use burn::train::{
 };
 
 use super::Settings;
+use super::driver::Taken;
 use super::metrics::{Merged, Recorder, Shown};
 use super::outputs::Parcel;
 use super::relay::{Own, Relay, Round};
 use super::roll_call::Total;
 use super::statistics::StatisticsMetrics;
-use super::trainer::Taken;
 use crate::comm::gather;
 use crate::{HostGroup, Position, Result, StepStatistics};
 

@@ -1,6 +1,7 @@
 //! Data-parallel training with Burn's Learner.
 
 mod data;
+mod driver;
 mod entry;
 mod evaluator;
 mod events;
@@ -17,18 +18,19 @@ mod roll_call;
 mod run;
 mod saver;
 mod settings;
+mod start;
 mod state;
 mod statistics;
 mod stopping;
-mod trainer;
 mod validation;
 
 use std::fmt;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::train::logger::MetricLogger;
 use burn::train::metric::Metric;
 use burn::train::{
@@ -44,7 +46,7 @@ pub use metrics::Merge;
 pub use outputs::PortableOutput;
 
 use crate::checkpoint::Resume;
-use crate::{CommHook, DdpConfig, ProcessGroup};
+use crate::{CommHook, DdpConfig, ProcessGroup, Trainer};
 use entry::EntryPoint;
 use logging::ExperimentLog;
 use metrics::{Merges, Recorder};
@@ -194,6 +196,28 @@ impl<M: LearnerModel> DistributedTraining<M> {
     pub fn checkpoint_every(mut self, steps: u64) -> Self {
         self.settings.checkpoint_every = steps;
         self
+    }
+
+    /// Like [`launch`](Self::launch), for the model and the optimizer of a `trainer`, which may be
+    /// sharded. It must have the group and the settings that `distributed` was given. The result's
+    /// `model` is the trainer.
+    pub fn launch_trainer(
+        mut self,
+        mut trainer: Trainer<M>,
+        scheduler: impl Into<ModuleLrScheduler>,
+    ) -> LearningResult<Trainer<M>> {
+        let module = (trainer.module.take()).expect("this `Trainer` lost its model in a panic");
+        let learner = Learner::new(module, trainer.optimizer.clone(), scheduler);
+        let trainer = Arc::new(Mutex::new(trainer));
+        self.settings.trainer = Some(trainer.clone());
+        let result = self.launch(learner);
+        let trainer = Arc::into_inner(trainer).expect("the settings end with the run");
+        LearningResult {
+            model: trainer.into_inner().unwrap_or_else(PoisonError::into_inner),
+            renderer: result.renderer,
+            interrupted: result.interrupted,
+            error: result.error,
+        }
     }
 
     /// Trains. A failure on any rank comes back in the result's `error` on all. Without one, the

@@ -83,7 +83,8 @@ impl<M: LearnerModel> Review<'_, M> {
     }
 }
 
-struct Shrink;
+/// Makes each tensor a single zero.
+pub(super) struct Shrink;
 
 impl EachParam for Shrink {
     fn map<const D: usize, K: Basic>(&mut self, param: Param<Tensor<D, K>>) -> Param<Tensor<D, K>>

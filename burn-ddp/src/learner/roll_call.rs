@@ -2,7 +2,7 @@
 
 use burn::train::LearnerModel;
 
-use super::trainer::{OwnBatch, Trainer};
+use super::driver::{Driver, OwnBatch};
 use crate::comm::gather_plain;
 use crate::params::Inventory;
 use crate::step::Opening;
@@ -28,7 +28,7 @@ pub(super) struct Total {
 impl RollCall {
     /// `own` are this rank's batches, for a step of at most `micro_batches`.
     pub(super) fn take<M: LearnerModel>(
-        trainer: &Trainer<M>,
+        driver: &Driver<M>,
         Position { epoch, item }: Position,
         (own, micro_batches): (&[OwnBatch<M>], usize),
         must_stop: bool,
@@ -39,12 +39,12 @@ impl RollCall {
         );
         counts.resize(2 * micro_batches, 0.0);
         counts.push(f64::from(must_stop));
-        let stepper = &trainer.stepper;
+        let stepper = &driver.stepper;
         let (mut openings, all) = stepper.group.report(stepper.meter.waiting(|| {
             if stepper.is_alone() {
                 return Ok((Vec::new(), vec![counts]));
             }
-            let inventory = Inventory::of(&trainer.learner.model())?;
+            let inventory = Inventory::of(&driver.model())?;
             let opening = Opening::of(stepper, &inventory, &stepper.buffers.changes(&inventory)?);
             let label = format!("roll call at item {item} of epoch {}", epoch + 1);
             gather_plain(&stepper.group.host().labelled(label), opening, &counts)

@@ -7,19 +7,21 @@ use burn::train::metric::store::Split;
 use burn::train::{Learner, LearnerModel, TrainLoader, TrainStep, TrainingComponents, ValidLoader};
 
 use super::data::{Batches, DataSplit, Loaders, Wish, explain_twins};
+use super::driver::{Driver, OwnBatch};
 use super::events::Events;
 use super::log::RunLog;
 use super::review::Review;
 use super::roll_call::RollCall;
 use super::saver::Saver;
+use super::start::start;
 use super::state::{LearnerState, RunState};
 use super::stopping::{is_interrupted, share_reason_to_stop};
-use super::trainer::{OwnBatch, Trainer};
 use super::validation::Validation;
 use super::{Outputs, Settings};
 use crate::comm::gather;
 use crate::elastic::Survivor;
-use crate::{Batch, Error, Position, ProcessGroup, Result, elastic};
+use crate::params::{Hidden, Model, Skeleton};
+use crate::{Batch, Ddp, Error, Position, ProcessGroup, Result, Shard, elastic};
 
 struct Run<'a, M: LearnerModel> {
     group: ProcessGroup,
@@ -30,7 +32,7 @@ struct Run<'a, M: LearnerModel> {
     accumulation: usize,
     position: Position,
     split_validation: bool,
-    trainer: Trainer<'a, M>,
+    driver: Driver<'a, M>,
     loaders: Loaders<M>,
     events: Events<'a, M>,
     log: RunLog<'a>,
@@ -50,9 +52,8 @@ pub(super) fn train<M: LearnerModel>(
     mut settings: Settings<M>,
     outputs: &Outputs,
     burn: &mut TrainingComponents<M>,
-    learner: &mut Learner<M>,
-    train: TrainLoader<M>,
-    valid: ValidLoader<M>,
+    (learner, ddp): (&mut Learner<M>, Option<&mut Ddp>),
+    (train, valid): (TrainLoader<M>, ValidLoader<M>),
 ) -> Result<()> {
     let group = settings.group.clone();
     let device = learner.model().devices().into_iter().next();
@@ -75,12 +76,18 @@ pub(super) fn train<M: LearnerModel>(
         sharding: settings.sharding,
         saves_steps: settings.checkpoint_every > 0,
     };
+    let (mut module, mut own) = (Skeleton::new(learner.model(), &Hidden::default()), None);
+    let mut model = Model::new(&mut module);
+    let parts = group.report(start(&mut settings, &mut model, ddp, &mut own))?;
+    let mut driver = Driver::new(learner, parts, &settings, accumulation);
+    group.report(driver.write_back(&model))?;
+    drop(module);
     let mut run = Run {
-        trainer: Trainer::start(learner, &mut settings, accumulation)?,
+        driver,
         loaders: Loaders::new(&group, (&train, &valid), wish, device),
         events,
         log: RunLog::new(&group, recorder, outputs.prints_progress, burn.num_epochs),
-        saver: Saver::new(outputs),
+        saver: Saver::new(outputs, settings.config.shard != Shard::None),
         review: Review {
             checkpointer: burn.checkpointer.as_mut(),
             early_stopping: burn.early_stopping.as_deref_mut().map(|it| it as _),
@@ -97,10 +104,10 @@ pub(super) fn train<M: LearnerModel>(
         outputs,
     };
     // With our sampler, it would change the numbers that a seed has always given.
-    run.trainer.stepper.shares_first_stream = !run.loaders.is_sampled();
-    run.trainer.tries_first = !run.loaders.is_sampled();
+    run.driver.stepper.shares_first_stream = !run.loaders.is_sampled();
+    run.driver.tries_first = !run.loaders.is_sampled();
     if !outputs.prints_progress {
-        run.trainer.stepper.pace.silence();
+        run.driver.stepper.pace.silence();
     }
     let mut result = Ok(());
     while result.is_ok()
@@ -114,26 +121,26 @@ pub(super) fn train<M: LearnerModel>(
 
 impl<M: LearnerModel> Run<'_, M> {
     fn train_to_the_end(&mut self) -> Result<()> {
-        self.trainer.stepper.ensure_started()?;
+        self.driver.stepper.ensure_started()?;
         self.outputs.first_rank.update(&self.group);
         if self.saver.checkpointer.run.is_none() {
             self.position =
-                (self.saver).begin(&mut self.trainer, &mut self.events, &self.settings.start)?;
+                (self.saver).begin(&mut self.driver, &mut self.events, &self.settings.start)?;
         }
         self.saver.settle(&self.group, self.position)?;
-        self.trainer.agree_on_the_habit()?;
-        let model = self.trainer.learner.model();
+        self.driver.agree_on_the_habit()?;
+        let model = self.driver.model().module;
         self.loaders.dealing = self.saver.dealing;
-        let data = self.loaders.split(self.position, &model)?;
+        let data = (self.loaders).split(self.position, (&model, self.driver.shards))?;
         self.saver.dealing = self.loaders.dealing;
         self.review.up_to(self.position.epoch, &model);
         drop(model);
         self.saver.checkpointer.keep.names = self.outputs.kept_epochs.names();
-        let orders = &mut self.trainer.stepper.progress.data_orders;
+        let orders = &mut self.driver.stepper.progress.data_orders;
         orders.note(self.loaders.order(data), self.position, self.group.rank())?;
         if !self.is_between_epochs() {
             (self.saver).make_up_for_a_lost_checkpoint(
-                &mut self.trainer,
+                &mut self.driver,
                 &mut self.events,
                 self.position,
             )?;
@@ -152,7 +159,7 @@ impl<M: LearnerModel> Run<'_, M> {
         self.saver.checkpointer.close(&self.group)?;
         self.must_stop();
         share_reason_to_stop(&self.group, self.events.interrupter)?;
-        elastic::finish(&self.trainer.stepper)
+        elastic::finish(self.driver.stepper)
     }
 
     fn is_between_epochs(&self) -> bool {
@@ -168,15 +175,15 @@ impl<M: LearnerModel> Run<'_, M> {
         let epoch = self.position.epoch;
         let mut is_last = epoch >= self.epochs;
         if epoch > 0 && self.is_between_epochs() {
-            let own = self.review.up_to(epoch, &self.trainer.learner.model());
+            let own = self.review.up_to(epoch, &self.driver.learner.model());
             let verdicts = gather(self.group.host(), "early stopping", &own)?;
             if verdicts.contains(&true) {
-                let joiners = &self.trainer.stepper.joiners;
+                let joiners = &self.driver.stepper.joiners;
                 joiners.turn_away_if_differing(&self.group, "when it stops early", own)?;
                 is_last = true;
             }
             (self.saver).save_between_epochs(
-                &mut self.trainer,
+                &mut self.driver,
                 &mut self.events,
                 self.position,
                 is_last,
@@ -223,7 +230,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 }
                 Ok(false) => batches.rewind(),
                 taken => {
-                    let steps = self.trainer.stepper.progress.steps;
+                    let steps = self.driver.stepper.progress.steps;
                     is_checkpoint_due = taken? && every > 0 && steps.is_multiple_of(every);
                 }
             }
@@ -242,7 +249,7 @@ impl<M: LearnerModel> Run<'_, M> {
             let weight = weight.map_or(items as f64, |weight| weight(&input));
             (Batch::new(input, weight), items)
         };
-        let next = |index| batches.next(|| self.trainer.stepper.reseed_for_loading(index));
+        let next = |index| batches.next(|| self.driver.stepper.reseed_for_loading(index));
         let own = (0..self.accumulation).map_while(next);
         let own = own.map(|batch| batch.map(weigh));
         own.collect::<Result<Vec<_>, _>>().unwrap_or_else(|error| {
@@ -263,7 +270,7 @@ impl<M: LearnerModel> Run<'_, M> {
         self.loaders.watch(batches);
         let own = (own, batches.can_rewind());
         let spare = || batches.spare().or_else(|| self.loaders.train.spare());
-        let Some(taken) = self.trainer.step(own, roll_call, spare)? else {
+        let Some(taken) = self.driver.step(own, roll_call, spare)? else {
             return Ok(false);
         };
         let (start, twins) = (self.position, taken.twins);
@@ -271,17 +278,17 @@ impl<M: LearnerModel> Run<'_, M> {
         let own_items: usize = taken.outputs.iter().map(|it| it.items).sum();
         self.saver.own_items = self.saver.own_items.map(|items| items + own_items);
 
-        let statistics = self.trainer.stepper.statistics.unwrap_or_default();
+        let statistics = self.driver.stepper.statistics.unwrap_or_default();
         let (step, rate) = (
             (taken, &*roll_call.totals),
-            self.trainer.learner.lr_current(),
+            self.driver.learner.lr_current(),
         );
         (self.events).train_step(step, (start, data.train_items), rate, statistics)?;
         if let Some(twins) = twins {
-            let model = self.trainer.learner.model();
-            explain_twins(&self.group, twins, data.sharding(), batches, &model)?;
+            let model = (&self.driver.model().module, &mut *self.driver.shards);
+            explain_twins(&self.group, twins, data.sharding(), batches, model)?;
         }
-        let (stepper, span) = (&self.trainer.stepper, (start, self.position));
+        let (stepper, span) = (&self.driver.stepper, (start, self.position));
         self.log.step(stepper, &mut self.events, span, own_items)?;
         Ok(true)
     }
@@ -333,7 +340,7 @@ impl<M: LearnerModel> Run<'_, M> {
 
     /// Returns the number of items that this rank has had.
     fn validate(&mut self, data: DataSplit) -> Result<usize> {
-        let (stepper, recorder) = (&self.trainer.stepper, &self.outputs.recorder);
+        let (stepper, recorder) = (&self.driver.stepper, &self.outputs.recorder);
         let share = self.loaders.validation_share(data, self.split_validation);
         let share = self.group.report(share)?;
         stepper.reseed_between_steps();
@@ -341,7 +348,7 @@ impl<M: LearnerModel> Run<'_, M> {
         (self.events.valid).begin(recorder, is_cut || data.valid_is_sharded)?;
         let validation = Validation {
             group: &self.group,
-            model: self.trainer.learner.model().valid(),
+            model: self.driver.model().module.valid(),
             weight: self.settings.valid_batch_weight.as_deref(),
             epoch: self.position.epoch,
             extent: (
@@ -350,14 +357,14 @@ impl<M: LearnerModel> Run<'_, M> {
             ),
         };
         let interrupter = self.events.interrupter;
-        validation.run(share, &mut self.events, || {
+        validation.run((share, self.driver.shards), &mut self.events, || {
             is_interrupted(interrupter, stepper, recorder)
         })
     }
 
     fn end_epoch(&mut self) -> Result<()> {
         if self.settings.config.check_every > 0 {
-            self.trainer.check_replicas()?;
+            self.driver.check_replicas()?;
         }
         self.events.end_epoch(self.epoch());
         (self.position, self.saver.own_items) = (Position::at_epoch(self.epoch()), Some(0));
@@ -367,17 +374,17 @@ impl<M: LearnerModel> Run<'_, M> {
     /// For a step with `room` for so many micro-batches.
     fn roll_call(&mut self, own: &[OwnBatch<M>], room: usize) -> Result<RollCall> {
         let stop = self.must_stop();
-        RollCall::take(&self.trainer, self.position, (own, room), stop)
+        RollCall::take(&self.driver, self.position, (own, room), stop)
     }
 
     fn save_step(&mut self) -> Result<()> {
-        (self.saver).save_step(&mut self.trainer, &mut self.events, self.position)
+        (self.saver).save_step(&mut self.driver, &mut self.events, self.position)
     }
 
     /// Returns whether it is a failure.
     fn share_reason_to_stop(&mut self) -> Result<bool> {
         self.saver.settle(&self.group, self.position)?;
-        self.trainer.stepper.answer_signals();
+        self.driver.stepper.answer_signals();
         share_reason_to_stop(&self.group, self.events.interrupter)
     }
 
@@ -392,10 +399,11 @@ impl<M: LearnerModel> Run<'_, M> {
         let recorder = &self.outputs.recorder;
         let mut terms = self.loaders.terms(self.group.is_joining());
         terms.extend(self.settings.terms(self.epochs, self.accumulation));
-        let rate = Some(self.trainer.rate().base());
+        let rate = Some(self.driver.rate().base());
         let mut adopted = LearnerState {
             terms,
-            learner: self.trainer.learner,
+            learner: self.driver.learner,
+            shards: self.driver.shards,
             store: self.events.store,
             run: Some(RunState {
                 position: self.position,
@@ -403,12 +411,12 @@ impl<M: LearnerModel> Run<'_, M> {
                 split_validation: self.split_validation,
                 dealing: self.saver.dealing,
                 rate,
-                habit: self.trainer.habit,
+                habit: self.driver.habit,
                 ..RunState::default()
             }),
         };
         let own = Survivor {
-            stepper: &mut self.trainer.stepper,
+            stepper: self.driver.stepper,
             state: &mut adopted,
             checkpointer: Some(&mut self.saver.checkpointer),
             failed_call: None,
@@ -431,8 +439,8 @@ impl<M: LearnerModel> Run<'_, M> {
         }
         recorder.set_history(run.history);
         (self.position, self.split_validation) = (run.position, run.split_validation);
-        (self.saver.dealing, self.trainer.habit) = (run.dealing, run.habit);
-        self.trainer.adopted_rate = run.rate;
+        (self.saver.dealing, self.driver.habit) = (run.dealing, run.habit);
+        self.driver.adopted_rate = run.rate;
         self.saver.own_items = (run.position.item == 0).then_some(0);
         Ok(())
     }
@@ -441,7 +449,7 @@ impl<M: LearnerModel> Run<'_, M> {
         let has_failed = self.saver.checkpointer.writer().has_failed();
         is_interrupted(
             self.events.interrupter,
-            &self.trainer.stepper,
+            self.driver.stepper,
             &self.outputs.recorder,
         ) || has_failed
     }

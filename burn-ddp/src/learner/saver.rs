@@ -5,9 +5,9 @@ use burn::train::metric::store::Split;
 
 use super::Outputs;
 use super::data::Dealing;
+use super::driver::Driver;
 use super::events::Events;
 use super::state::{LearnerState, RunState};
-use super::trainer::Trainer;
 use crate::checkpoint::{Checkpointer, Start, name_of_step};
 use crate::comm::gather;
 use crate::support::warn;
@@ -24,9 +24,9 @@ pub(super) struct Saver<'a> {
 }
 
 impl<'a> Saver<'a> {
-    pub(super) fn new(outputs: &'a Outputs) -> Self {
+    pub(super) fn new(outputs: &'a Outputs, is_sharded: bool) -> Self {
         Self {
-            checkpointer: Checkpointer::new(outputs.checkpoint_folder.clone(), 1),
+            checkpointer: Checkpointer::new(outputs.checkpoint_folder.clone(), 1, is_sharded),
             outputs,
             own_items: Some(0),
             dealing: None,
@@ -36,31 +36,29 @@ impl<'a> Saver<'a> {
     /// Begins the run, and returns its position.
     pub(super) fn begin<M: LearnerModel>(
         &mut self,
-        trainer: &mut Trainer<M>,
+        driver: &mut Driver<M>,
         events: &mut Events<M>,
         start: &Start,
     ) -> Result<Position> {
         let mut state = LearnerState {
-            learner: trainer.learner,
+            learner: driver.learner,
+            shards: driver.shards,
             store: events.store,
             run: None,
             terms: Default::default(),
         };
-        let Some(epoch) = self
-            .checkpointer
-            .begin(&mut trainer.stepper, &mut state, start)?
-        else {
+        let Some(epoch) = self.checkpointer.begin(driver.stepper, &mut state, start)? else {
             return Ok(Position::default());
         };
         let run = state.run.unwrap_or_else(|| RunState {
             position: Position::at_epoch(epoch),
             ..RunState::default()
         });
-        trainer.mark_synced()?;
-        trainer.adopted_rate = run.rate;
-        trainer.habit = trainer.habit.max(run.habit);
+        driver.mark_synced()?;
+        driver.adopted_rate = run.rate;
+        driver.habit = driver.habit.max(run.habit);
         (self.dealing, events.earlier_outputs) = (run.dealing, run.outputs);
-        let group = &trainer.stepper.group;
+        let group = &driver.stepper.group;
         self.outputs.recorder.set_history(run.history);
         if let Some(split) = run.train_split {
             (self.outputs.recorder).go_on_with(split, group.rank(), group.world_size());
@@ -85,15 +83,15 @@ impl<'a> Saver<'a> {
     /// there is always one, so that a job which is started again has nothing left to do.
     pub(super) fn save_between_epochs<M: LearnerModel>(
         &mut self,
-        trainer: &mut Trainer<M>,
+        driver: &mut Driver<M>,
         events: &mut Events<M>,
         position: Position,
         is_last: bool,
     ) -> Result<()> {
-        self.settle(&trainer.stepper.group, position)?;
+        self.settle(&driver.stepper.group, position)?;
         // The first rank's strategy decides for all.
         let own = self.outputs.kept_epochs.names();
-        let kept = gather(trainer.stepper.group.host(), "epochs to keep", &own)?.swap_remove(0);
+        let kept = gather(driver.stepper.group.host(), "epochs to keep", &own)?.swap_remove(0);
         let epoch = position.epoch.to_string();
         let (is_kept, is_there) = (
             kept.contains(&epoch),
@@ -103,9 +101,9 @@ impl<'a> Saver<'a> {
         if is_there {
             Ok(())
         } else if is_kept {
-            self.save(trainer, events, position, &epoch)
+            self.save(driver, events, position, &epoch)
         } else if is_last || self.checkpointer.last_was_lost() {
-            self.save_step(trainer, events, position)
+            self.save_step(driver, events, position)
         } else {
             Ok(())
         }
@@ -114,7 +112,7 @@ impl<'a> Saver<'a> {
     /// In mid-epoch, after the group has changed.
     pub(super) fn make_up_for_a_lost_checkpoint<M: LearnerModel>(
         &mut self,
-        trainer: &mut Trainer<M>,
+        driver: &mut Driver<M>,
         events: &mut Events<M>,
         position: Position,
     ) -> Result<()> {
@@ -124,27 +122,27 @@ impl<'a> Saver<'a> {
         if self.outputs.first_rank.is_us() {
             warn("the last checkpoint may have been lost with its rank, so one is taken now");
         }
-        self.save_step(trainer, events, position)
+        self.save_step(driver, events, position)
     }
 
     pub(super) fn save_step<M: LearnerModel>(
         &mut self,
-        trainer: &mut Trainer<M>,
+        driver: &mut Driver<M>,
         events: &mut Events<M>,
         position: Position,
     ) -> Result<()> {
-        let name = name_of_step(trainer.stepper.progress.steps);
-        self.save(trainer, events, position, &name)
+        let name = name_of_step(driver.stepper.progress.steps);
+        self.save(driver, events, position, &name)
     }
 
     fn save<M: LearnerModel>(
         &mut self,
-        trainer: &mut Trainer<M>,
+        driver: &mut Driver<M>,
         events: &mut Events<M>,
         position: Position,
         name: &str,
     ) -> Result<()> {
-        let (peers, recorder) = (trainer.stepper.group.host(), &self.outputs.recorder);
+        let (peers, recorder) = (&driver.stepper.group.host().clone(), &self.outputs.recorder);
         events.flush();
         let own = (
             recorder.tallies(&Split::Train, position.epoch + 1),
@@ -158,18 +156,19 @@ impl<'a> Saver<'a> {
             train_split: recorder.unfinished(position.epoch + 1, tallies),
             items_by_rank: items.into_iter().collect::<Option<_>>().unwrap_or_default(),
             dealing: self.dealing,
-            rate: Some(trainer.rate().base()),
-            habit: trainer.habit,
+            rate: Some(driver.rate().base()),
+            habit: driver.habit,
             outputs: events.outputs_so_far(),
             ..RunState::default()
         };
         let mut state = LearnerState {
-            learner: trainer.learner,
+            learner: driver.learner,
+            shards: driver.shards,
             store: events.store,
             run: Some(run),
             terms: Default::default(),
         };
         self.checkpointer
-            .save(&trainer.stepper, &mut state, name, position)
+            .save(driver.stepper, &mut state, name, position)
     }
 }

@@ -1,5 +1,7 @@
 //! What the user has set after `distributed`.
 
+use std::sync::{Arc, Mutex};
+
 use burn::train::metric::store::EventStoreClient;
 use burn::train::{InferenceStep, LearnerModel, TrainStep};
 
@@ -9,12 +11,14 @@ use super::statistics::StatisticsMetrics;
 use crate::checkpoint::Start;
 use crate::elastic::Terms;
 use crate::support::warn;
-use crate::{CommHook, DdpConfig, Error, ProcessGroup, Result, Sharding};
+use crate::{CommHook, DdpConfig, Error, ProcessGroup, Result, Sharding, Trainer};
 
 pub(super) struct Settings<M: LearnerModel> {
     pub(super) group: ProcessGroup,
     pub(super) config: DdpConfig,
     pub(super) hook: Option<Box<dyn CommHook>>,
+    /// If the run was launched with one. The Learner has its model and its optimizer meanwhile.
+    pub(super) trainer: Option<Arc<Mutex<Trainer<M>>>>,
     pub(super) sharding: Sharding,
     pub(super) split_validation: bool,
     pub(super) batch_weight: Option<Box<BatchWeight<<M as TrainStep>::Input>>>,
@@ -35,6 +39,7 @@ impl<M: LearnerModel> Settings<M> {
             group: group.clone(),
             config,
             hook: None,
+            trainer: None,
             sharding: Sharding::Auto,
             split_validation: true,
             batch_weight: None,

@@ -1,25 +1,28 @@
 //! A Learner's run as parts, for a checkpoint or for a rank that is behind.
 
 use burn::lr_scheduler::LrSchedulerRecord;
+use burn::module::Module;
 use burn::train::metric::store::EventStoreClient;
 use burn::train::{Learner, LearnerModel};
 use serde::{Deserialize, Serialize};
 
 use super::data::Dealing;
+use super::driver::Habit;
 use super::metrics::{History, UnfinishedSplit};
 use super::outputs::Parcel;
 use super::records::records_of;
-use super::trainer::Habit;
 use crate::checkpoint::parts::{
     LEARNER, MODEL, OPTIMIZER, Parts, Record, SCHEDULER, Saveable, Sink, load_model,
     load_optimizer, load_scheduler, pieces, save_model, scheduler_record,
 };
-use crate::elastic::{Handover, Terms};
+use crate::elastic::{Handover, Terms, terms_of};
 use crate::params::{list, list_as_saved};
+use crate::strategy::sharded::Shards;
 use crate::{Error, Position, Result};
 
 pub(super) struct LearnerState<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
+    pub(super) shards: &'a mut Shards,
     pub(super) store: &'a EventStoreClient,
     /// `None` after loading a checkpoint of plain Burn's.
     pub(super) run: Option<RunState>,
@@ -52,7 +55,7 @@ impl<M: LearnerModel> Saveable for LearnerState<'_, M> {
         sink(OPTIMIZER, Record::of_optimizer(optimizer)?)?;
         sink(SCHEDULER, scheduler_record(scheduler)?)?;
         sink(LEARNER, Record::of_value(&self.run)?)?;
-        save_model(&self.learner.model(), MODEL, sink)
+        save_model(&self.shards.skeleton(self.learner.model()), MODEL, sink)
     }
 
     fn load(&mut self, parts: &mut Parts) -> Result<()> {
@@ -62,7 +65,7 @@ impl<M: LearnerModel> Saveable for LearnerState<'_, M> {
             .transpose()?;
         let (optimizer, scheduler) = (parts.take(OPTIMIZER)?, parts.take(SCHEDULER)?);
 
-        let mut model = self.learner.model();
+        let mut model = self.shards.skeleton(self.learner.model());
         let translation = load_model(&mut model, parts.take(MODEL)?)?;
         let listed = list(&model);
         let mut pairs = listed.iter().zip(list_as_saved(&model));
@@ -98,6 +101,10 @@ impl<M: LearnerModel> Saveable for LearnerState<'_, M> {
             Ok(loaded)
         })
     }
+
+    fn shards(&mut self) -> Option<&mut Shards> {
+        self.shards.if_on()
+    }
 }
 
 impl<M: LearnerModel> Handover for LearnerState<'_, M> {
@@ -109,6 +116,11 @@ impl<M: LearnerModel> Handover for LearnerState<'_, M> {
     }
 
     fn terms(&self) -> Terms {
-        self.terms.clone()
+        let sharded = self.shards.is_on().then(|| terms_of(self.shards));
+        self.terms
+            .clone()
+            .into_iter()
+            .chain(sharded.unwrap_or_default())
+            .collect()
     }
 }

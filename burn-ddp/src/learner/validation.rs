@@ -7,6 +7,7 @@ use super::events::Events;
 use super::relay::Own;
 use super::settings::BatchWeight;
 use crate::comm::on_any_rank;
+use crate::strategy::sharded::{Shards, lend};
 use crate::{Position, ProcessGroup, Result};
 
 type Input<M> = <M as InferenceStep>::Input;
@@ -23,10 +24,11 @@ pub(super) struct Validation<'a, M: LearnerModel> {
 
 impl<M: LearnerModel> Validation<'_, M> {
     /// Shows this rank's `share` to the metrics, and returns its number of items. Every rank makes
-    /// this call. They go batch by batch together only if the metrics need each other's outputs.
+    /// this call. They go batch by batch together only if the metrics need each other's outputs,
+    /// or the model is sharded.
     pub(super) fn run(
         &self,
-        share: Option<Pass<Input<M>>>,
+        (share, shards): (Option<Pass<Input<M>>>, &mut Shards),
         events: &mut Events<M>,
         must_stop: impl Fn() -> bool,
     ) -> Result<usize> {
@@ -40,7 +42,7 @@ impl<M: LearnerModel> Validation<'_, M> {
                 None
             });
             let mut goes_on = next.is_some();
-            if events.valid.is_on() {
+            if events.valid.is_on() || shards.is_on() {
                 let [has_batch, stops] = on_any_rank(peers, "validation", [goes_on, must_stop()])?;
                 goes_on = has_batch && !stops;
             }
@@ -49,12 +51,14 @@ impl<M: LearnerModel> Validation<'_, M> {
             if !goes_on {
                 break;
             }
-            let own = next.map(|(input, items)| Own {
-                weight: self.weight.map_or(items as f64, |weight| weight(&input)),
-                output: InferenceStep::step(&self.model, input),
-                items,
-                leads: true,
-            });
+            let own = lend(shards, &self.model, |model| {
+                next.map(|(input, items)| Own {
+                    weight: self.weight.map_or(items as f64, |weight| weight(&input)),
+                    output: InferenceStep::step(model, input),
+                    items,
+                    leads: true,
+                })
+            })?;
             own_items += own.as_ref().map_or(0, |it| it.items);
             let (epoch, item) = (self.epoch, own_items * self.extent.1);
             events.valid_batch(own, Position { epoch, item }, self.extent.0)?;

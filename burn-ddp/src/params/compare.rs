@@ -12,16 +12,32 @@ use crate::{Error, ProcessGroup, Result};
 
 /// A hex digest of all parameters and buffers of `module`: equal for replicas with equal bits.
 pub fn digest<M: Module>(module: &M) -> Result<String> {
+    joint_digest(module, [])
+}
+
+/// The [`digest`] of a model that has further tensors, each with its entry and its [`hash_data`].
+pub(crate) fn joint_digest<M: Module>(
+    module: &M,
+    further: impl IntoIterator<Item = (usize, u64)>,
+) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
     let inventory = Inventory::of(module)?;
-    for hash in hash_all(&inventory, &Vec::from_iter(0..inventory.entries.len()))? {
+    let mut hashes = hash_all(&inventory, &Vec::from_iter(0..inventory.entries.len()))?;
+    for (entry, hash) in further {
+        hashes.insert(entry, hash);
+    }
+    for hash in hashes {
         hasher.update(&hash.to_le_bytes());
     }
     Ok(hasher.finalize().to_hex()[..32].to_owned())
 }
 
 pub(crate) fn hash_values(entry: &Entry) -> Result<u64> {
-    Ok(short_hash(blake3::hash(entry.portable_data()?.as_bytes())))
+    Ok(hash_data(&entry.portable_data()?))
+}
+
+pub(crate) fn hash_data(data: &TensorData) -> u64 {
+    short_hash(blake3::hash(data.as_bytes()))
 }
 
 /// The [`hash_values`] of these entries. Each copy from a GPU waits for it, so they are packed.

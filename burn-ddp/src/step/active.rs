@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use burn::module::ParamId;
+use burn::prelude::*;
 
 use super::loss_scale::Scaling;
 use super::micro_batch::{MicroBatch, State};
@@ -12,7 +13,7 @@ use super::{Stepper, View};
 use crate::comm::PerGroup;
 use crate::params::Inventory;
 use crate::support::lock;
-use crate::tape::Taps;
+use crate::tape::{Listener, Taps};
 use crate::{Error, ProcessGroup, Result};
 
 /// For forward on any thread.
@@ -33,6 +34,7 @@ pub(crate) struct ActiveMicroBatch {
     is_last: bool,
     groups_to_check: Mutex<Vec<ProcessGroup>>,
     synced_buffers: Mutex<HashSet<ParamId>>,
+    before_a_collective: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl ActiveMicroBatch {
@@ -64,6 +66,7 @@ impl ActiveMicroBatch {
             is_last,
             groups_to_check: Mutex::default(),
             synced_buffers: Mutex::default(),
+            before_a_collective: OnceLock::new(),
         });
         *lock(&ON_GROUP.get_or(group, Mutex::default)) = Arc::downgrade(&active);
         ON_THIS_THREAD.set(Arc::downgrade(&active));
@@ -85,6 +88,34 @@ impl ActiveMicroBatch {
         (self.taps).with_listener(|micro_batch, _| micro_batch.intake.scaling.as_mut().map(visit))
     }
 
+    /// Takes the loss scale out of a `gradient` that other taps than the step's own have caught.
+    pub(crate) fn unscale(&self, gradient: Tensor<1>) -> Result<Tensor<1>> {
+        self.taps.with_listener(|micro_batch, _| {
+            micro_batch.intake.ensure_scaled(self.group.rank())?;
+            Ok(micro_batch.intake.unscale(gradient))
+        })
+    }
+
+    /// Notes that backward gives the parameter `id` a marker, which no loss scale is in.
+    pub(crate) fn note_marker(&self, id: ParamId) {
+        self.with_scaling(|it| it.note_marker(id));
+    }
+
+    /// The step's taps, for a model that its closure has changed.
+    pub(crate) fn taps(&self) -> &Arc<Taps<impl Listener + use<>>> {
+        &self.taps
+    }
+
+    /// Has `align` run before each differentiable collective, in forward and in backward.
+    pub(crate) fn align_collectives(&self, align: impl Fn() + Send + Sync + 'static) {
+        self.before_a_collective.get_or_init(|| Box::new(align));
+    }
+
+    /// Brings the ranks to one place in their calls, where they may have got ahead of each other.
+    pub(super) fn align(&self) {
+        self.before_a_collective.get().inspect(|align| align());
+    }
+
     /// Makes the step fail with `error`, unless it has failed already.
     pub(crate) fn fail(&self, error: Error) {
         self.taps
@@ -102,7 +133,7 @@ impl ActiveMicroBatch {
     }
 
     /// Has the end of this micro-batch check the calls that are enqueued on `group`.
-    pub(super) fn check_at_end(&self, group: &ProcessGroup) {
+    pub(crate) fn check_at_end(&self, group: &ProcessGroup) {
         let mut groups = lock(&self.groups_to_check);
         let is_checked_anyway = self.is_last && group.is_same(&self.group);
         if !is_checked_anyway && !groups.iter().any(|other| other.is_same(group)) {

@@ -112,8 +112,10 @@ impl Closing {
     ) -> Result<Announcements> {
         let (group, number) = (self.reducer.step.group.clone(), self.reducer.step.number);
         let microseconds_worked = self.reducer.step.meter.worked().as_micros() as u64;
+        // Twins show only in an exchange.
+        let step = &self.reducer.step;
         let mut followed = match self.backwards {
-            0 => self.follow_first_exchange()?,
+            0 if !step.is_empty || twins::are_sought(step) => self.follow_first_exchange()?,
             _ => 0,
         };
         loop {

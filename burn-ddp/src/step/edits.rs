@@ -20,6 +20,8 @@ pub(crate) enum View {
     /// only on one rank.
     #[cfg(feature = "train")]
     Own,
+    /// This rank's own, in a sharded step. Edits are reported to this rank alone.
+    Sharded,
 }
 
 impl View {

@@ -4,7 +4,7 @@
 //! It is part of the step because it communicates. A rank that is lost here must fail the step, and
 //! not leave it counted with no update.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use burn::optim::GradientsParams;
 use burn::prelude::*;
@@ -27,40 +27,66 @@ pub(super) struct Verdict {
     pub(super) norm: Option<f64>,
 }
 
-/// Leaves in `gradients` what the optimizer should get. Every rank makes this call.
-pub(super) fn inspect(stepper: &Stepper, gradients: &mut GradientsParams) -> Result<Verdict> {
+/// This rank's gradients of the parameters that only some ranks hold.
+#[derive(Default)]
+pub(crate) struct ShardedGradients {
+    /// By the shard's number.
+    pub(crate) own: BTreeMap<usize, Tensor<1>>,
+    /// Those that another rank has too, and counts in the norm.
+    pub(crate) copies: BTreeMap<usize, Tensor<1>>,
+    /// Whether they have passed the inspection.
+    pub(crate) are_final: bool,
+}
+
+/// Leaves in `gradients` and `sharded` what the optimizer should get. Every rank makes this call.
+pub(super) fn inspect(
+    stepper: &Stepper,
+    gradients: &mut GradientsParams,
+    sharded: Option<&mut ShardedGradients>,
+) -> Result<Verdict> {
     let (config, max_norm) = (&stepper.config, stepper.config.max_grad_norm);
     let is_wanted = config.precision == Precision::F16 || max_norm.is_some();
     let Some(step) = stepper.phase.step().filter(|_| is_wanted) else {
         return Ok(Verdict::default());
     };
+    let none = &mut ShardedGradients::default();
+    let sharded = sharded.unwrap_or(none);
     // Tied parameters and clones have one gradient between them.
     let mut ids = HashSet::new();
     let entries = step.before.leaves().map(|(_, entry)| entry);
     let entries = Vec::from_iter(entries.filter(|entry| ids.insert(entry.id)));
 
-    let own_norm = max_norm.map_or(Ok(0.0), |_| global_norm(&entries, gradients))?;
+    // GPUs may add the squares up in different orders, and all must clip by the same bits. So
+    // what every rank holds is counted by the first.
+    let is_counted = |entry: &&&Entry| entry.len() > 0 && stepper.group.rank() == 0;
+    let whole = entries.iter().filter(is_counted);
+    let whole = whole.filter_map(|it| it.tensor.flat_gradient(gradients, it.id));
+    let counted = whole.chain(sharded.own.values().cloned());
+    let own_norm = max_norm.map_or(Ok(0.0), |_| norm_of(counted))?;
     let own = [total(step.probe.clone())?, own_norm];
     let peers = stepper.group.host().labelled("overflow and gradient norm");
     let (all, _) = (stepper.meter).waiting(|| gather_plain::<_, u8>(&peers, own, &[]))?;
     if all.iter().any(|[probe, _]| !probe.is_finite()) {
-        *gradients = GradientsParams::new();
+        (*gradients, *sharded) = Default::default();
         return Ok(Verdict {
             has_overflowed: true,
             norm: None,
         });
     }
 
-    // GPUs may add the squares up in different orders, and all must clip by the same bits.
-    let [_, norm] = all[0];
+    let norm = all.iter().map(|[_, norm]| norm * norm).sum::<f64>().sqrt();
     if let Some(max_norm) = max_norm.filter(|max_norm| norm.is_finite() && norm > *max_norm) {
+        let clip = |gradient: Tensor<1>| {
+            let dtype = gradient.dtype();
+            cast(widen(gradient) * (max_norm / norm), dtype)
+        };
         for entry in entries {
             if let Some(gradient) = entry.tensor.remove_gradient(gradients, entry.id) {
-                let dtype = gradient.dtype();
-                let clipped = cast(widen(gradient) * (max_norm / norm), dtype);
-                entry.tensor.insert_gradient(gradients, entry.id, clipped);
+                (entry.tensor).insert_gradient(gradients, entry.id, clip(gradient));
             }
         }
+        let held = sharded.own.values_mut().chain(sharded.copies.values_mut());
+        held.for_each(|gradient| gradient.inplace(clip));
     }
     Ok(Verdict {
         has_overflowed: false,
@@ -68,12 +94,10 @@ pub(super) fn inspect(stepper: &Stepper, gradients: &mut GradientsParams) -> Res
     })
 }
 
-fn global_norm(entries: &[&Entry], gradients: &GradientsParams) -> Result<f64> {
+fn norm_of(gradients: impl Iterator<Item = Tensor<1>> + Clone) -> Result<f64> {
     let norm = |factor: f64| {
-        let filled = entries.iter().filter(|entry| entry.len() > 0);
-        let flat = filled.filter_map(|it| it.tensor.flat_gradient(gradients, it.id));
-        let squares = flat.map(|it| cast(scaled(widen(it), factor).square().sum(), DType::F32));
-        Ok::<_, Error>(total(squares)?.sqrt() / factor)
+        let square = |it| cast(scaled(widen(it), factor).square().sum(), DType::F32);
+        Ok::<_, Error>(total(gradients.clone().map(square))?.sqrt() / factor)
     };
     match norm(1.0)? {
         f64::INFINITY => norm(SHRINK),

@@ -33,11 +33,14 @@ impl Intake {
 
     /// Removes the gradient of `entry` from `backward`.
     pub(super) fn take(&mut self, backward: &mut Backward, entry: usize) -> Option<Tensor<1>> {
-        let gradient = backward.take(entry)?;
-        Some(match &mut self.scaling {
+        Some(self.unscale(backward.take(entry)?))
+    }
+
+    pub(super) fn unscale(&mut self, gradient: Tensor<1>) -> Tensor<1> {
+        match &mut self.scaling {
             Some(scaling) => scaling.unscale(gradient),
             None => gradient,
-        })
+        }
     }
 
     /// Like [`take`](Self::take), for a bucket.

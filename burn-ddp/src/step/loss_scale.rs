@@ -56,6 +56,7 @@ pub(super) struct Scaling {
     scale: f64,
     /// During a scaled backward, the gradients that it has been given, which have no scale.
     given: Option<HashMap<ParamId, Given>>,
+    marked: HashSet<ParamId>,
     /// The sum of all of this rank's gradients, which is finite unless one has overflowed.
     pub(super) probe: Option<Tensor<1>>,
 }
@@ -65,6 +66,7 @@ impl Scaling {
         Self {
             scale: scale.value,
             given: None,
+            marked: HashSet::new(),
             probe: None,
         }
     }
@@ -92,11 +94,16 @@ impl Scaling {
         }
     }
 
+    /// For what stands in for a sharded gradient. It has no scale, whatever is added to it.
+    pub(super) fn note_marker(&mut self, id: ParamId) {
+        self.marked.insert(id);
+    }
+
     /// Unscales the part of `gradients` that came by another way than the taps.
     pub(super) fn end<M: Module>(&mut self, module: &M, gradients: &mut GradientsParams) {
         module.visit(&mut Remainders {
             given: self.given.take().unwrap_or_default(),
-            seen: HashSet::new(),
+            seen: std::mem::take(&mut self.marked),
             scaling: self,
             gradients,
         });

@@ -14,11 +14,11 @@ use super::exchange::{Exchange, Reducer};
 use super::intake::Intake;
 use super::loss_scale::Scaling;
 use super::{Gradients, View};
-use crate::params::Inventory;
+use crate::params::{Entry, Inventory};
 use crate::support::warn;
 use crate::tape::{Backward, Listener, Recording};
 use crate::telemetry::{Activity, Meter};
-use crate::tensor::widen;
+use crate::tensor::{are_clones, widen};
 use crate::{Error, ProcessGroup, ReduceOp, Result};
 
 pub(super) struct MicroBatch {
@@ -272,7 +272,11 @@ impl MicroBatch {
                 self.find_bypassed(recording, gradients, false);
                 let bypassed = self.inventory.leaves().filter(|it| self.bypassed[it.0]);
                 so_far.end_micro_batch(bypassed, gradients, self.weight);
-                Outcome::Accumulated(so_far, Edits::none(&self.inventory))
+                let edits = match self.view {
+                    View::Sharded => self.edits_to_tapped(gradients),
+                    _ => Edits::none(&self.inventory),
+                };
+                Outcome::Accumulated(so_far, edits)
             }
             State::Computing(reducer) => {
                 let is_whole_step = self.view.is_own() || reducer.factor_of_last_exchange() == 1.0;
@@ -318,6 +322,21 @@ impl MicroBatch {
         edits.has_replaced |= self.backwards > 1;
         edits.has_replaced &= self.view != View::Loop;
         edits
+    }
+
+    /// Counts any change, but to a gradient that bypassed the taps: there the returned one is used.
+    fn edits_to_tapped(&self, returned: &GradientsParams) -> Edits {
+        let mut tapped = self.inventory.leaves().filter(|it| !self.bypassed[it.0]);
+        let is_edited = |(index, entry): (usize, &Entry)| {
+            let found = entry.tensor.gradient(returned, entry.id);
+            let is_as_given =
+                |it: &Given| found.is_some_and(|found| are_clones(&found, &it.shaped));
+            !self.given[index].as_ref().is_none_or(is_as_given)
+        };
+        Edits {
+            has_replaced: self.backwards > 1 || tapped.any(is_edited),
+            ..Edits::none(&self.inventory)
+        }
     }
 
     /// Finds the `gradients` that were added to after the last tap ran. What was added to an

@@ -7,7 +7,7 @@
 //! 3. After the last micro-batch, the ranks agree that the step is over, in [`closing`].
 //!
 //! The Learner may make several micro-batches of one step "the last", and add up their results.
-//! The step's gradients then pass an [`inspection`].
+//! The step's gradients then pass an [`inspection`], and the step is [committed](commit).
 
 mod accumulated;
 mod active;
@@ -16,6 +16,7 @@ mod bucket;
 mod buffers;
 mod closing;
 mod collectives;
+mod commit;
 mod current;
 mod edits;
 mod exchange;
@@ -43,11 +44,13 @@ pub(crate) use active::ActiveMicroBatch;
 pub use bucket::{BucketParam, GradBucket};
 pub use current::CurrentBatch;
 pub(crate) use edits::View;
+pub(crate) use inspection::ShardedGradients;
 pub(crate) use joiners::{Joiners, turned_away};
 pub(crate) use loss_scale::LossScale;
 pub(crate) use opening::Opening;
 pub(crate) use phase::Phase;
 pub(crate) use plan::{Bucketing, LaunchOrder, Planner};
+pub(crate) use precision::check_weights;
 pub use precision::{autocast, backward, in_f32};
 pub(crate) use stepper::{Findings, MicroBatchKind, Stepper};
 pub use strategy::HookState;
@@ -71,6 +74,8 @@ pub(crate) struct Step {
     pub(crate) weights: BatchWeights,
     /// Whether any rank computes on a GPU.
     pub(crate) on_gpu: bool,
+    /// Whether no rank has a batch in the last micro-batch, so that none runs a backward.
+    is_empty: bool,
     timeline_writer: Option<usize>,
     strategy: Arc<dyn Strategy>,
     meter: Arc<Meter>,

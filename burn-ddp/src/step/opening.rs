@@ -27,7 +27,7 @@ pub(crate) struct Opening {
     on_gpu: u8,
     accumulates: u8,
     wants_report: u8,
-    padding: u8,
+    is_empty: u8,
 }
 
 impl Opening {
@@ -65,6 +65,7 @@ pub(super) fn open<T>(
         sampler: batch.sampler_hash(group.world_size()).unwrap_or(0),
         total_weight: stepper.phase.step().map_or(0.0, |it| it.accumulated.weight) + batch.weight(),
         last_weight: batch.weight(),
+        is_empty: batch.is_empty().into(),
         ..Opening::of(stepper, &inventory, &changes)
     };
     let all = match openings {
@@ -127,6 +128,7 @@ pub(super) fn open<T>(
             group,
             inventory,
             weights,
+            is_empty: all.iter().all(|rank| rank.is_empty == 1),
             on_gpu: first_with(|rank| rank.on_gpu).is_some(),
             timeline_writer: first_with(|rank| rank.wants_timeline),
             strategy: stepper.strategy.clone(),

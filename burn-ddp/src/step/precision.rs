@@ -5,7 +5,6 @@ use burn::prelude::*;
 use burn::tensor::DType;
 
 use super::ActiveMicroBatch;
-use crate::params::Inventory;
 use crate::tape::Casts;
 use crate::tensor::{checks_dtypes, widened};
 use crate::{Error, Precision, Result};
@@ -70,15 +69,18 @@ pub(super) fn check_device(precision: Precision, device: &Device, rank: usize) -
 }
 
 /// Fails if mixed `precision` would update weights that are themselves in 16 bits.
-pub(super) fn check_weights(precision: Precision, model: &Inventory, rank: usize) -> Result<()> {
-    let mut leaves = model.leaves().filter(|_| precision != Precision::F32);
-    match leaves.find(|(_, it)| matches!(it.dtype, DType::F16 | DType::BF16)) {
+pub(crate) fn check_weights<'a>(
+    precision: Precision,
+    trained: impl Iterator<Item = (&'a str, DType)>,
+    rank: usize,
+) -> Result<()> {
+    let mut trained = trained.filter(|_| precision != Precision::F32);
+    match trained.find(|(_, dtype)| matches!(dtype, DType::F16 | DType::BF16)) {
         None => Ok(()),
-        Some((_, entry)) => Err(Error::Usage(format!(
-            "rank {rank}: `{}` is {}, in which small updates vanish: keep trained weights in f32, \
-             and the step casts them to {precision}",
-            entry.path,
-            entry.dtype.name()
+        Some((path, dtype)) => Err(Error::Usage(format!(
+            "rank {rank}: `{path}` is {}, in which small updates vanish: keep trained weights in \
+             f32, and the step casts them to {precision}",
+            dtype.name()
         ))),
     }
 }

@@ -14,8 +14,8 @@ use super::micro_batch::{MicroBatch, Outcome, State};
 use super::phase::Exchanged;
 use super::signals::SignalWatch;
 use super::{
-    ActiveMicroBatch, HookState, Joiners, LossScale, Opening, Phase, Planner, Strategy, Twins,
-    View, inspection, opening, precision,
+    ActiveMicroBatch, HookState, Joiners, LossScale, Opening, Phase, Planner, ShardedGradients,
+    Strategy, Twins, View, commit, opening, precision,
 };
 use crate::comm::gather_plain;
 use crate::data::RecentOrders;
@@ -203,6 +203,7 @@ impl Stepper {
             Outcome::Alone => active.check_groups()?,
             Outcome::Accumulated(mut accumulated, edits) => {
                 active.check_groups()?;
+                findings.replaced = edits.has_replaced;
                 if view.is_own() {
                     let edits = self.share(edits)?;
                     let leaves = inventory.leaves();
@@ -249,7 +250,8 @@ impl Stepper {
         batch: &Batch<T>,
     ) -> Result<(Arc<Inventory>, State)> {
         let inventory = model.inventory()?;
-        precision::check_weights(self.config.precision, &inventory, self.group.rank())?;
+        let trained = inventory.leaves().map(|(_, it)| (&*it.path, it.dtype));
+        precision::check_weights(self.config.precision, trained, self.group.rank())?;
         let is_whole = matches!(kind, MicroBatchKind::Last { scale: 1.0, .. })
             && (self.phase.step()).is_none_or(|step| step.accumulated.weight == 0.0);
         let is_alone = is_whole && batch.weight() > 0.0 && self.is_alone();
@@ -301,50 +303,16 @@ impl Stepper {
             && !self.meter.wants_timeline()
     }
 
-    /// Makes the step count, after its last micro-batch, and leaves in its `gradients` what the
-    /// optimizer should get. Every rank makes this call.
+    /// Makes the step count, after its last micro-batch, and leaves in its `gradients`, and in those
+    /// that are `sharded`, what the optimizer should get. Every rank makes this call.
     pub(crate) fn end_step<M: Module>(
         &mut self,
         model: &mut Model<M>,
         gradients: &mut GradientsParams,
+        sharded: Option<&mut ShardedGradients>,
     ) -> Result<()> {
-        let result = self.commit(model, gradients);
+        let result = commit::commit(self, model, gradients, sharded);
         (self.group.report(result)).inspect_err(|_| self.roll_back(model))
-    }
-
-    fn commit<M: Module>(
-        &mut self,
-        model: &mut Model<M>,
-        gradients: &mut GradientsParams,
-    ) -> Result<()> {
-        let (step, scale) = (self.progress.steps, self.loss_scale());
-        let verdict = inspection::inspect(self, gradients)?;
-        let next =
-            |it: LossScale| (it.next(verdict.has_overflowed)).ok_or(Error::Overflow { step });
-        let next_scale = scale.map(next).transpose()?;
-        let (exchanged, weight) = match &mut self.phase {
-            Phase::InStep(step) => (step.exchanged.take(), step.weight),
-            _ => (None, 0.0),
-        };
-        let writer = exchanged.as_ref().and_then(|it| it.timeline_writer);
-        self.statistics = Some(StepStatistics {
-            grad_norm: verdict.norm,
-            loss_scale: scale.map(|it| it.value),
-            skipped: verdict.has_overflowed,
-            ..self.meter.end_step(&self.group, step, writer)?
-        });
-        // An overflow may have reached batch norm's statistics and a hook's remainders too.
-        if verdict.has_overflowed {
-            self.restore_buffers(model);
-        } else if let Some(exchanged) = exchanged {
-            self.progress.planner = exchanged.planner;
-            self.progress.hook_state = exchanged.hook_state;
-        }
-        self.pace.end_step();
-        (self.phase, self.last_weight) = (Phase::BetweenSteps, weight);
-        (self.progress.steps, self.progress.loss_scale) = (step + 1, next_scale);
-        self.reseed_between_steps();
-        Ok(())
     }
 
     /// That of the coming step, if it has one.
@@ -360,7 +328,7 @@ impl Stepper {
         self.restore_buffers(model);
     }
 
-    fn restore_buffers<M: Module>(&mut self, model: &mut Model<M>) {
+    pub(super) fn restore_buffers<M: Module>(&mut self, model: &mut Model<M>) {
         self.buffers.mark_unsynced();
         if let Some(step) = self.phase.step() {
             model.restore_buffers(&step.before, |_| true);
@@ -369,7 +337,7 @@ impl Stepper {
     }
 
     /// Whether the step to come begins by checking the replicas.
-    pub(super) fn is_check_due(&self) -> bool {
+    pub(crate) fn is_check_due(&self) -> bool {
         let steps = self.progress.steps;
         self.config.is_check_due(steps)
             || self.config.check_every > 0 && self.joiners.is_check_due(steps)

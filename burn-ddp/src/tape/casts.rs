@@ -19,7 +19,7 @@ thread_local! {
 
 /// Those of one micro-batch.
 pub(crate) struct Casts {
-    dtype: DType,
+    pub(crate) dtype: DType,
     /// By the original's [`autodiff_id`]. Backward keeps what each use got, so a recurrent layer
     /// would otherwise hold a copy for each of its steps.
     copies: Mutex<HashMap<u64, DispatchTensor>>,
@@ -62,6 +62,11 @@ impl Casts {
         with_autodiff_of(Tensor::from_dispatch(copy), &device)
     }
 
+    /// The type that a parameter of type `own` is cast to, unless it stays as it is.
+    pub(crate) fn target(&self, own: DType) -> Option<DType> {
+        self.changes(own).then_some(self.dtype)
+    }
+
     /// What is in f64 or quantized was made so on purpose.
     fn changes(&self, dtype: DType) -> bool {
         let is_ordinary = matches!(dtype, DType::F32 | DType::Flex32 | DType::F16 | DType::BF16);
@@ -71,7 +76,7 @@ impl Casts {
 
 /// The paths of the tables of Burn's `Embedding` and of their adapters, which are not cast. Its
 /// backward adds up a token's gradients one by one, and in bf16 that sum stalls after a few hundred.
-pub(super) fn embedding_tables<M: Module>(module: &M) -> HashSet<String> {
+pub(crate) fn embedding_tables<M: Module>(module: &M) -> HashSet<String> {
     let mut finder = TableFinder::default();
     module.visit(&mut finder);
     finder.found

@@ -47,13 +47,13 @@ impl Ladder {
     }
 
     /// The level of use number `index` of a step, if it may be that of the uses just before it.
-    pub(super) fn shared_level(index: usize) -> usize {
+    pub(crate) fn shared_level(index: usize) -> usize {
         let level = Self::own_level(index);
         let dropped = (usize::BITS - level.leading_zeros()).saturating_sub(LEVEL_BITS);
         level >> dropped << dropped
     }
 
-    pub(super) fn rung(&self, level: usize, device: &Device) -> Tensor<1> {
+    pub(crate) fn rung(&self, level: usize, device: &Device) -> Tensor<1> {
         let (rungs, level) = (&mut *lock(&self.0), HEAD_START + level);
         let setting = Device::gradient_checkpointing_strategy;
         let fits = |built_on: &Device| built_on == device && setting(built_on) == setting(device);

@@ -8,6 +8,7 @@ mod casts;
 mod ladder;
 mod leaf;
 mod ops;
+mod remade;
 mod tapped;
 mod taps;
 mod uses;
@@ -16,9 +17,10 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::{Dispatch, DispatchDevice};
 use burn::prelude::*;
 
-pub(crate) use casts::Casts;
+pub(crate) use casts::{Casts, embedding_tables};
 pub(crate) use ladder::Ladder;
 use ops::{Backprop, Callback, Decorator};
+pub(crate) use remade::record_remade;
 pub(crate) use taps::{Backward, Listener, Recording, Taps};
 pub(crate) use uses::NEVER_USED;
 

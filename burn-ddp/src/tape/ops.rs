@@ -9,7 +9,8 @@ use burn::backend::Cube;
 #[cfg(feature = "flex")]
 use burn::backend::Flex;
 use burn::backend::autodiff::NodeId;
-use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::strategy::{BalancedCheckpointing, CheckpointStrategy};
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
@@ -21,6 +22,7 @@ use burn::prelude::*;
 
 use super::Gradients;
 use super::leaf::{LeafSink, Probe};
+use super::remade::Remake;
 
 /// What a node of ours can do when backward reaches it. Tensors are flat and have no autodiff.
 pub(super) trait Backprop {
@@ -28,6 +30,9 @@ pub(super) trait Backprop {
     fn take_gradient(&mut self) -> Tensor<1>;
     /// Adds `gradient` to that of the first parent.
     fn pass_on(&mut self, gradient: Tensor<1>);
+    /// Adds `gradient`, in the shape that it has, to that of parent number `parent`, if that is
+    /// tracked.
+    fn pass_to(&mut self, parent: usize, gradient: DispatchTensor);
     /// All gradients of this backward so far.
     fn gradients(&mut self) -> &mut Gradients;
 }
@@ -74,6 +79,18 @@ pub(super) trait Decorator: Backend {
         callback: Callback,
     ) -> FloatTensor<Self> {
         drop((root, rung, on_anchor, callback));
+        value
+    }
+
+    fn record_remade(
+        value: FloatTensor<Self>,
+        first: FloatTensor<Self>,
+        second: FloatTensor<Self>,
+        third: FloatTensor<Self>,
+        rung: FloatTensor<Self>,
+        callbacks: (Remake, Callback),
+    ) -> FloatTensor<Self> {
+        drop((first, second, third, rung, callbacks));
         value
     }
 
@@ -129,6 +146,27 @@ where
         let root = Self::float_detach(root);
         let anchor = add_node::<B, C, _, _>(Recorded, [root.node()], on_anchor, root);
         add_node::<B, C, _, _>(Recorded, [anchor.node(), rung.node()], callback, value)
+    }
+
+    fn record_remade(
+        value: FloatTensor<Self>,
+        first: FloatTensor<Self>,
+        second: FloatTensor<Self>,
+        third: FloatTensor<Self>,
+        rung: FloatTensor<Self>,
+        (remake, callback): (Remake, Callback),
+    ) -> FloatTensor<Self> {
+        let parents = [&first, &second, &third, &rung];
+        // Only this strategy drops a value, and it is ours to name for one node on any device.
+        let node = (Recorded.prepare::<BalancedCheckpointing>(parents.map(|it| it.node())))
+            .memory_bound()
+            .retro_forward(remake.on::<B>())
+            // An untracked one here would make the tape keep the value.
+            .parents(parents.into_iter().filter(|it| it.is_tracked()));
+        match node.stateful() {
+            OpsKind::Tracked(node) => node.finish(callback, value.into_primitive()),
+            OpsKind::UnTracked(node) => node.finish(value.into_primitive()),
+        }
     }
 
     fn probe(
@@ -211,6 +249,12 @@ where
         }
     }
 
+    fn pass_to(&mut self, parent: usize, gradient: DispatchTensor) {
+        if let Some(parent) = &self.ops.parents[parent] {
+            (self.gradients).register::<B>(parent.id, on_backend::<B>(gradient));
+        }
+    }
+
     fn gradients(&mut self) -> &mut Gradients {
         self.gradients
     }
@@ -230,7 +274,15 @@ pub(super) fn from_flat<B: Backend>(tensor: Tensor<1>) -> FloatTensor<B>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    DispatchTensor::try_into_backend(tensor.into_dispatch())
+    on_backend::<B>(tensor.into_dispatch())
+}
+
+/// As [`from_flat`], for any shape.
+pub(super) fn on_backend<B: Backend>(tensor: DispatchTensor) -> FloatTensor<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    DispatchTensor::try_into_backend(tensor)
         .expect("a gradient stays on the back end that made it")
         .float()
 }

@@ -195,6 +195,11 @@ impl<L: Listener + ?Sized> Taps<L> {
         self.casts.as_ref()
     }
 
+    /// Makes room on the ladder for a node that is not ours: see [`Uses::add_foreign`].
+    pub(crate) fn add_foreign_uses(&self, count: usize, is_trainable: bool) -> (usize, bool) {
+        (lock(&self.state).recording.uses).add_foreign(count, is_trainable)
+    }
+
     /// Puts a tap on one use of `parameter`, if that is one of our leaves, or the leaf `original`
     /// after a `ModuleMapper` has cast it.
     pub(super) fn tap<const D: usize>(

@@ -56,6 +56,17 @@ impl Uses {
         self.count += 1;
     }
 
+    /// Counts `count` uses whose taps are not ours. Returns their level, and whether any trainable
+    /// parameter has been used by then.
+    pub(super) fn add_foreign(&mut self, count: usize, is_trainable: bool) -> (usize, bool) {
+        let level = Ladder::shared_level(self.count);
+        match is_trainable {
+            true => self.count += count,
+            false => (0..count).for_each(|_| self.add_frozen()),
+        }
+        (level, self.frozen_first < self.count)
+    }
+
     /// Gives a level to a differentiable collective, and returns its number, from 1.
     pub(super) fn add_collective(&mut self) -> usize {
         self.count += 1;

@@ -76,6 +76,7 @@ pub(in crate::checkpoint) fn claim(folder: &Path, run: &Run) -> Result<Option<Pa
         let manifest = files
             .iter()
             .filter(|file| **file == manifest_file(&found.name));
+        (found.shards.iter()).try_for_each(|shard| shard.move_to(folder, &aside))?;
         for file in files.iter().filter(is_part).chain(manifest) {
             rename(&folder.join(file), &aside.join(file))?;
         }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Marker;
 use super::files::{PARTIAL, file_error, names_in};
 use super::manifest::AnyVersion;
+use super::{Marker, ShardFiles};
 use crate::Result;
 use crate::checkpoint::Run;
 use crate::checkpoint::parts::{MODEL, OPTIMIZER, PROGRESS, SCHEDULER};
@@ -38,6 +38,8 @@ pub(in crate::checkpoint) struct Found {
     pub(in crate::checkpoint) is_too_new: bool,
     pub(in crate::checkpoint) epoch: usize,
     pub(super) parts: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::checkpoint) shards: Vec<ShardFiles>,
     /// The folder that its writer had yet to move it out of.
     pub(super) staged_in: Option<String>,
 }
@@ -141,6 +143,7 @@ impl Found {
                 recency: (2, manifest.serial),
                 epoch: manifest.position.epoch,
                 parts: manifest.checksums.into_keys().collect(),
+                shards: manifest.shards,
                 ..found
             },
             Ok(AnyVersion::Newer) => Self {

@@ -7,6 +7,7 @@ use std::path::Path;
 use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::ShardFiles;
 use super::files::{file_error, unseal};
 use crate::checkpoint::Run;
 use crate::checkpoint::parts::{HOOKS, LEARNER, PROGRESS, Parts, Record, Snapshot};
@@ -28,6 +29,9 @@ pub(in crate::checkpoint) struct Manifest {
     pub(super) run: Run,
     /// By part.
     pub(super) checksums: BTreeMap<String, Checksums>,
+    /// The rest of the model and the optimizer, if they were sharded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::checkpoint) shards: Vec<ShardFiles>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +50,7 @@ impl Manifest {
             position,
             run,
             checksums: BTreeMap::new(),
+            shards: Vec::new(),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `PART-NAME.bpk` | One part of the checkpoint `NAME`, which is an epoch or `step-N` |
 //! | `ddp-NAME.msgpack` | Its manifest |
+//! | `shards/RUN-N-RANK-PART.bpk` | What one rank adds to a part, if the model is sharded |
 //! | `partial-N/` | A checkpoint that is being written. It counts as soon as its manifest is there |
 //! | `ddp-run` | The run that has the folder |
 //! | `ddp-lock` | Locked while a job lives |
@@ -15,6 +16,7 @@ mod listing;
 mod lock;
 mod manifest;
 mod reading;
+mod shard_files;
 mod staging;
 
 pub(super) use claim::{Marker, claim};
@@ -23,4 +25,5 @@ pub(super) use listing::{Found, Listing};
 pub(super) use lock::FolderLock;
 pub(super) use manifest::Manifest;
 pub(super) use reading::Loaded;
+pub(super) use shard_files::{ShardFiles, sweep};
 pub(super) use staging::{Keep, Staging, prune};

@@ -10,22 +10,26 @@ use super::files::file_error;
 use super::listing::{manifest_file, part_file};
 use super::manifest::AnyVersion;
 use crate::Result;
-use crate::checkpoint::parts::{Parts, Record};
+use crate::checkpoint::parts::{MODEL, OPTIMIZER, Parts, Record};
 use crate::checkpoint::rank_of_part;
 
-const DAMAGED: &str = "it does not match its checksum, so it is damaged or was overwritten";
+pub(super) const DAMAGED: &str =
+    "it does not match its checksum, so it is damaged or was overwritten";
 
 pub(in crate::checkpoint) struct Loaded {
     pub(in crate::checkpoint) shared: Parts,
     /// By rank. Each may be as large as the model, so it stays on disk until it is sent.
     pub(in crate::checkpoint) local: BTreeMap<usize, Box<dyn FnOnce() -> Result<Record>>>,
+    /// The files of the model and the optimizer, if they are to be streamed.
+    pub(in crate::checkpoint) streamed: Vec<PathBuf>,
 }
 
 impl Found {
-    pub(in crate::checkpoint) fn read(&self, folder: &Path) -> Result<Loaded> {
+    pub(in crate::checkpoint) fn read(&self, folder: &Path, streams: bool) -> Result<Loaded> {
         let mut loaded = Loaded {
             shared: Parts::default(),
             local: BTreeMap::new(),
+            streamed: Vec::new(),
         };
         let mut checksums = BTreeMap::new();
         if self.has_manifest {
@@ -48,6 +52,10 @@ impl Found {
                 && hash_file(&path).map_err(|it| file_error("read", &path, it))? != expected.file
             {
                 return Err(file_error("read", &path, DAMAGED));
+            }
+            if streams && [MODEL, OPTIMIZER].contains(&part.as_str()) {
+                loaded.streamed.push(path);
+                continue;
             }
             let read = || read_record(path, expected.map(|it| it.record));
             match rank_of_part(part) {

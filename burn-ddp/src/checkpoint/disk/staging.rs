@@ -116,7 +116,11 @@ impl Staging {
                 remove(&self.folder.join(part_file(part, &self.name)))?;
             }
         }
-        prune(&self.folder, &self.manifest.run, self.manifest.serial, keep)
+        // Other ranks may not have written their shards yet.
+        match self.manifest.shards.is_empty() {
+            true => prune(&self.folder, &self.manifest.run, self.manifest.serial, keep),
+            false => Ok(()),
+        }
     }
 }
 
@@ -199,6 +203,7 @@ pub(in crate::checkpoint) fn prune(
             for part in &unwanted.parts {
                 remove(&folder.join(part_file(part, &unwanted.name)))?;
             }
+            (unwanted.shards.iter()).try_for_each(|shard| shard.remove(folder))?;
             remove(&folder.join(manifest_file(&unwanted.name)))?;
         }
     }

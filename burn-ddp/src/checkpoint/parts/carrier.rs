@@ -24,6 +24,12 @@ pub(super) fn split_name(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or((name, ""))
 }
 
+/// Picks the state of the parameter `id` out of an optimizer's record.
+pub(in crate::checkpoint) fn state_of(id: Option<u64>) -> impl Fn(&str) -> bool {
+    let id = id.map(|id| id.to_string());
+    move |name| Some(split_name(name).0) == id.as_deref()
+}
+
 impl Record {
     pub(crate) fn of_optimizer(record: OptimizerRecord) -> Result<Self> {
         let (counts, carrier) = (format!("{record:?}"), Carrier::default());

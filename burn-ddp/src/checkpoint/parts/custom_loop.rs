@@ -7,9 +7,11 @@ use burn::prelude::*;
 use super::model::{Translation, load_model, save_model, set_trainable, trainable_flags};
 use super::optimizer::{save_optimizer, scheduler_record};
 use super::own_state::{hides_an_optimizer, shows_an_optimizer, translate_copies};
+use super::shards::{add_trainable_flags, take_trainable_flags};
 use super::training_state::{AnyModule, Kind, load_module_optimizer, load_module_scheduler};
 use super::{MODEL, OPTIMIZER, Parts, Record, SCHEDULER, Saveable, SharedNames, Sink};
 use crate::params::{list, replace_ids};
+use crate::strategy::sharded::Shards;
 use crate::support::warn;
 use crate::{Error, Result, TrainingState, digest};
 
@@ -21,6 +23,7 @@ pub(crate) struct CustomLoop<'a, 'b, M> {
     pub(crate) model: &'a mut M,
     pub(crate) state: &'a mut [&'b mut dyn TrainingState],
     pub(crate) names: &'a SharedNames,
+    pub(crate) shards: Option<&'a mut Shards>,
 }
 
 impl<M> CustomLoop<'_, '_, M> {
@@ -68,7 +71,9 @@ fn load_beside<M: Module>(
 impl<M: Module> Saveable for CustomLoop<'_, '_, M> {
     fn save(&mut self, sink: &mut Sink) -> Result<()> {
         save_model(self.model, MODEL, sink)?;
-        sink(TRAINABLE, Record::of_value(&trainable_flags(self.model))?)?;
+        let mut flags = trainable_flags(self.model);
+        (self.shards.iter()).for_each(|shards| add_trainable_flags(shards, &mut flags));
+        sink(TRAINABLE, Record::of_value(&flags)?)?;
         self.names.update(self.model);
         for (part, state) in self.part_names().iter().zip(&mut *self.state) {
             match state.burn_ddp_kind().0 {
@@ -85,9 +90,11 @@ impl<M: Module> Saveable for CustomLoop<'_, '_, M> {
         let names = self.part_names();
         let records = names.iter().map(|part| parts.take(part));
         let records = records.collect::<Result<Vec<_>>>()?;
-        let flags: Vec<bool> = parts.take(TRAINABLE)?.into_value()?;
+        let mut flags: Vec<bool> = parts.take(TRAINABLE)?.into_value()?;
         let mut model_ids = load_model(self.model, parts.take(MODEL)?)?;
-        if !trainable_flags(self.model).starts_with(&flags) {
+        let shards = self.shards.as_deref_mut();
+        let shards_differed = shards.is_some_and(|it| take_trainable_flags(it, &mut flags));
+        if shards_differed || !trainable_flags(self.model).starts_with(&flags) {
             warn("the saved model has other parameters frozen, and this one now follows it");
             *self.model = set_trainable(self.model.clone(), flags);
         }
@@ -129,6 +136,10 @@ impl<M: Module> Saveable for CustomLoop<'_, '_, M> {
             }
         }
         Ok(())
+    }
+
+    fn shards(&mut self) -> Option<&mut Shards> {
+        self.shards.as_deref_mut()
     }
 }
 

@@ -9,25 +9,33 @@ mod optimizer;
 mod own_state;
 mod record;
 mod second_stepper;
+mod shards;
 mod snapshot;
 mod training_state;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+pub(super) use carrier::state_of;
 pub(crate) use custom_loop::CustomLoop;
+pub(crate) use model::save_model;
 #[cfg(feature = "train")]
-pub(crate) use model::{load_model, pieces, save_model};
+pub(crate) use model::{load_model, pieces};
 pub(crate) use names::SharedNames;
 #[cfg(feature = "train")]
 pub(crate) use optimizer::{load_optimizer, load_scheduler, scheduler_record};
+pub(super) use record::LazyRecord;
 pub(crate) use record::Record;
 pub(super) use record::failure;
 pub(crate) use second_stepper::SecondStepper;
+pub(crate) use shards::{load_owned, save_owned};
 pub(super) use snapshot::{HOOKS, PROGRESS, Snapshot};
+#[cfg(feature = "train")]
+pub(crate) use training_state::load_module_optimizer;
 pub use training_state::{ModuleState, StateKind, TrainingState};
 
 use crate::step::Stepper;
+use crate::strategy::sharded::Shards;
 use crate::{Error, Result};
 
 /// The names that Burn's Learner gives its three files.
@@ -46,6 +54,8 @@ pub(crate) trait Saveable {
     fn save(&mut self, sink: &mut Sink) -> Result<()>;
     /// Takes its own out of `parts`.
     fn load(&mut self, parts: &mut Parts) -> Result<()>;
+    /// This rank's share, if the model is sharded. The two methods above leave it out.
+    fn shards(&mut self) -> Option<&mut Shards>;
 }
 
 /// The state that is equal on all ranks.
@@ -82,7 +92,7 @@ impl Parts {
         Ok(())
     }
 
-    pub(super) fn add(&mut self, part: &str, piece: Record) {
+    pub(crate) fn add(&mut self, part: &str, piece: Record) {
         self.0.entry(part.into()).or_default().append(piece);
     }
 

@@ -88,15 +88,33 @@ impl Record {
         self.metadata.extend(other.metadata);
     }
 
+    /// Removes all that has a `wanted` name.
+    pub(in crate::checkpoint) fn take(&mut self, wanted: impl Fn(&str) -> bool) -> Self {
+        Self {
+            tensors: self.tensors.extract_if(.., |it, _| wanted(it)).collect(),
+            scalars: self.scalars.extract_if(.., |it, _| wanted(it)).collect(),
+            metadata: self.metadata.extract_if(.., |it, _| wanted(it)).collect(),
+        }
+    }
+
     /// A checksum that does not depend on how a file lays the record out. Manifests store it.
     pub(crate) fn checksum(&self) -> Result<String> {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&encode(&(&self.scalars, &self.metadata))?);
+        self.hash_tensors(&mut hasher)?;
+        Ok(hasher.finalize().to_string())
+    }
+
+    fn hash_tensors(&self, hasher: &mut blake3::Hasher) -> Result<()> {
         for (name, (id, data)) in &self.tensors {
             hasher.update(&encode(&(name, id, data.shape().as_slice()))?);
             hasher.update(data.as_bytes());
         }
-        Ok(hasher.finalize().to_string())
+        Ok(())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tensors.is_empty() && self.scalars.is_empty()
     }
 
     /// From the bytes of a `.bpk` file.
@@ -122,12 +140,56 @@ impl Record {
     }
 
     fn read_all(reader: Reader) -> Result<Self> {
-        let mut record = Self {
+        LazyRecord::new(reader)?.take(|_| true)
+    }
+
+    fn into_writer(self) -> Writer {
+        self.into_writer_with(Vec::new())
+    }
+
+    pub(in crate::checkpoint) fn into_writer_with(self, more: Vec<burn_pack::Tensor>) -> Writer {
+        let tensors = self.tensors.into_iter().map(|(name, (id, data))| {
+            let (bytes, shape, dtype) = data.into_parts();
+            burn_pack::Tensor::new(name, dtype, shape, id, bytes)
+        });
+        let mut writer = Writer::new(tensors.chain(more).collect());
+        for (key, value) in self.scalars {
+            writer = writer.with_scalar(&key, value);
+        }
+        for (key, value) in self.metadata {
+            writer = writer.with_metadata(&key, &value);
+        }
+        writer
+    }
+}
+
+/// A record whose tensors stay in their file until they are taken.
+pub(in crate::checkpoint) struct LazyRecord {
+    pub(in crate::checkpoint) tensors: BTreeMap<String, burn_pack::Tensor>,
+    /// Its scalars and metadata.
+    rest: Record,
+}
+
+impl LazyRecord {
+    pub(in crate::checkpoint) fn open(path: &Path) -> Result<Self> {
+        Self::new(Reader::from_file_exact(path).map_err(failure)?)
+    }
+
+    fn new(reader: Reader) -> Result<Self> {
+        let rest = Record {
             tensors: BTreeMap::new(),
             scalars: reader.scalars().clone(),
             metadata: reader.metadata().clone(),
         };
-        for tensor in reader.into_tensors().map_err(failure)? {
+        let tensors = reader.into_tensors().map_err(failure)?.into_iter();
+        let tensors = tensors.map(|it| (it.name.clone(), it)).collect();
+        Ok(Self { tensors, rest })
+    }
+
+    /// Reads and removes all that has a `wanted` name.
+    pub(in crate::checkpoint) fn take(&mut self, wanted: impl Fn(&str) -> bool) -> Result<Record> {
+        let mut record = self.rest.take(&wanted);
+        for (_, tensor) in self.tensors.extract_if(.., |name, _| wanted(name)) {
             let (name, dtype, shape, id, view) = tensor.into_parts().map_err(failure)?;
             // A view would read its file only when first used, or keep a whole block alive.
             let bytes = view
@@ -139,19 +201,14 @@ impl Record {
         Ok(record)
     }
 
-    fn into_writer(self) -> Writer {
-        let tensors = self.tensors.into_iter().map(|(name, (id, data))| {
-            let (bytes, shape, dtype) = data.into_parts();
-            burn_pack::Tensor::new(name, dtype, shape, id, bytes)
-        });
-        let mut writer = Writer::new(tensors.collect());
-        for (key, value) in self.scalars {
-            writer = writer.with_scalar(&key, value);
+    /// The [`Record::checksum`] of the whole, one tensor at a time.
+    pub(in crate::checkpoint) fn checksum(mut self) -> Result<String> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&encode(&(&self.rest.scalars, &self.rest.metadata))?);
+        while let Some(first) = self.tensors.keys().next().cloned() {
+            self.take(|name| name == first)?.hash_tensors(&mut hasher)?;
         }
-        for (key, value) in self.metadata {
-            writer = writer.with_metadata(&key, &value);
-        }
-        writer
+        Ok(hasher.finalize().to_string())
     }
 }
 

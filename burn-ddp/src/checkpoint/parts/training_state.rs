@@ -99,7 +99,7 @@ impl TrainingState for ModuleOptimizer {
     }
 }
 
-pub(super) fn load_module_optimizer(
+pub(crate) fn load_module_optimizer(
     optimizer: &mut ModuleOptimizer,
     record: Record,
     translation: &Translation,

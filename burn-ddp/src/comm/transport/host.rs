@@ -144,6 +144,9 @@ where
         Collective::Broadcast { root } => {
             return Ok(peers.broadcast(values, root).map(|()| data)?);
         }
+        Collective::Reduce { op, root } => {
+            return Ok(peers.reduce(values, op, root).map(|()| data)?);
+        }
         Collective::AllGather => peers.all_gather(values)?,
         Collective::ReduceScatter(op) => peers.reduce_scatter(values, op)?,
         _ => return Err(unsupported("host", call)),

@@ -44,10 +44,12 @@ pub trait Transport: Debug + Send + Sync {
     fn reduce_scatter(&self, label: &str, tensor: Tensor<1>, op: ReduceOp) -> Box<dyn Pending>;
 
     /// Starts any collective. burn-ddp makes all its calls through this, which by default passes
-    /// each on to the method of its name.
+    /// each on to the method of its name, and a reduction for one rank to `all_reduce`.
     fn start(&self, label: &str, tensor: Tensor<1>, call: Collective) -> Box<dyn Pending> {
         match call {
-            Collective::AllReduce(op) => self.all_reduce(label, tensor, op),
+            Collective::AllReduce(op) | Collective::Reduce { op, .. } => {
+                self.all_reduce(label, tensor, op)
+            }
             Collective::Broadcast { root } => self.broadcast(label, tensor, root),
             Collective::AllGather => self.all_gather(label, tensor),
             Collective::ReduceScatter(op) => self.reduce_scatter(label, tensor, op),

@@ -24,6 +24,7 @@ use crate::comm::{gather, on_any_rank};
 use crate::data::{DataOrder, Draws};
 use crate::elastic::Terms;
 use crate::nn::has_plain_batch_norm;
+use crate::strategy::sharded::Shards;
 use crate::support::warn;
 use crate::{Error, Position, ProcessGroup, Result, Sampler};
 use sharding::Chooser;
@@ -108,7 +109,11 @@ impl<M: LearnerModel> Loaders<M> {
     }
 
     /// Every rank makes this call, when the run is at `position`.
-    pub(super) fn split(&mut self, position: Position, model: &M) -> Result<DataSplit> {
+    pub(super) fn split(
+        &mut self,
+        position: Position,
+        (model, shards): (&M, &mut Shards),
+    ) -> Result<DataSplit> {
         let own = LoaderReport {
             sampler: self.train.sampler(),
             train_items: self.train.len(),
@@ -137,7 +142,9 @@ impl<M: LearnerModel> Loaders<M> {
         } else {
             ensure_same_training_data(&all)?;
             DataSplit {
-                dealing: self.chooser.choose(&self.group, &mut self.train, model)?,
+                dealing: self
+                    .chooser
+                    .choose(&self.group, &mut self.train, (model, shards))?,
                 train_items: own.train_items,
                 valid_is_sharded: self.differ.valid,
             }

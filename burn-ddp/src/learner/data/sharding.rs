@@ -8,6 +8,7 @@ use super::source::Source;
 use super::survey::{Kind, Survey};
 use super::trial::{self, Trial};
 use crate::nn::has_plain_batch_norm;
+use crate::strategy::sharded::Shards;
 use crate::support::warn;
 use crate::{Error, ProcessGroup, Result};
 
@@ -74,7 +75,7 @@ impl Chooser {
         &mut self,
         group: &ProcessGroup,
         source: &mut Source<<M as TrainStep>::Input>,
-        model: &M,
+        (model, shards): (&M, &mut Shards),
     ) -> Result<Dealing> {
         let Wish {
             sharding,
@@ -120,7 +121,10 @@ impl Chooser {
         }
 
         let earlier = self.trial;
-        let trial = earlier.map_or_else(|| Trial::run(group, source, block_size, model), Ok)?;
+        let trial = earlier.map_or_else(
+            || Trial::run(group, source, block_size, (model, shards)),
+            Ok,
+        )?;
         let has_one_order = self.trial.insert(trial).has_one_order;
         let (dealing, notice) = match (has_batch_norm, recovers || saves_steps && !has_one_order) {
             _ if !trial.is_sorted => (blocks, None),

@@ -9,6 +9,7 @@ use super::fingerprint::{by_gradients, by_targets, shows_targets};
 use super::source::Source;
 use super::survey::Kind;
 use crate::comm::on_any_rank;
+use crate::strategy::sharded::{Shards, lend};
 use crate::tensor::Sketch;
 use crate::{ProcessGroup, Result};
 
@@ -42,13 +43,13 @@ impl Trial {
         group: &ProcessGroup,
         source: &Source<<M as TrainStep>::Input>,
         size: usize,
-        model: &M,
+        (model, shards): (&M, &mut Shards),
     ) -> Result<Self> {
         let inference = shows_targets::<M>().then(|| model.valid());
         let loader = source.for_trial(inference.is_none());
-        let sketch = |load: &mut dyn FnMut() -> _| match &inference {
-            Some(model) => by_targets(group, model, load),
-            None => by_gradients(group, model, load),
+        let mut sketch = |load: &mut dyn FnMut() -> _| match &inference {
+            Some(model) => lend(shards, model, |model| by_targets(group, model, load))?,
+            None => lend(shards, model, |model| by_gradients(group, model, load))?,
         };
         // This rank's sketches, and the first rank's, by which all decide.
         let with_first = |own: Result<Vec<Sketch>>| -> Result<_> {

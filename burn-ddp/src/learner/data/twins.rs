@@ -5,6 +5,7 @@ use burn::train::{LearnerModel, TrainStep};
 use super::{Batches, Sharding, fingerprint};
 use crate::comm::gather;
 use crate::step::Twins;
+use crate::strategy::sharded::{Shards, lend};
 use crate::support::warn;
 use crate::{Error, ProcessGroup, Result};
 
@@ -14,13 +15,15 @@ pub(in crate::learner) fn explain_twins<M: LearnerModel>(
     (first, second): Twins,
     sharding: Sharding,
     batches: &Batches<<M as TrainStep>::Input>,
-    model: &M,
+    (model, shards): (&M, &mut Shards),
 ) -> Result<()> {
     let fact = format!("ranks {first} and {second} got identical first batches");
     if batches.can_rewind() {
-        let load_again = || {
+        let mut load_again = || {
             let load = || batches.first_again()?.ok().map(|(input, _)| input);
-            fingerprint::by_gradients(group, model, load)
+            lend(shards, model, |model| {
+                fingerprint::by_gradients(group, model, load)
+            })?
         };
         let (once, twice) = (load_again()?, load_again()?);
         let is_steady = once.matches(&twice) || !once.matches(&once);

@@ -198,7 +198,8 @@ impl Pending for NcclPending {
 
 /// NCCL's minimum and maximum skip a NaN, which [`ReduceOp`] promises to keep.
 fn would_drop_nan(call: Collective) -> bool {
-    let (Collective::AllReduce(op) | Collective::ReduceScatter(op)) = call else {
+    use Collective::{AllReduce, Reduce, ReduceScatter};
+    let (AllReduce(op) | ReduceScatter(op) | Reduce { op, .. }) = call else {
         return false;
     };
     matches!(op, ReduceOp::Min | ReduceOp::Max)

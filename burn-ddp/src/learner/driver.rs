@@ -8,18 +8,20 @@
 use std::sync::Once;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
 use burn::optim::{GradientsAccumulator, GradientsParams};
-use burn::train::{Learner, LearnerModel, TrainStep};
+use burn::train::{Learner, LearnerModel, TrainOutput, TrainStep};
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
 use super::relay::Own;
 use super::roll_call::RollCall;
 use crate::comm::gather;
-use crate::params::{Inventory, Model, Versions};
+use crate::params::{Inventory, Model, Skeleton, Versions};
 use crate::step::{MicroBatchKind, Stepper, Twins, View};
+use crate::strategy::sharded::{self, Shards, StepSettings};
 use crate::support::warn;
-use crate::{Batch, CurrentBatch, Result, ddp, elastic};
+use crate::{Batch, CurrentBatch, Result, elastic};
 
 /// One of this rank's micro-batches, and its number of items.
 pub(super) type OwnBatch<M> = (Batch<<M as TrainStep>::Input>, usize);
@@ -35,9 +37,10 @@ pub(super) enum Habit {
     Edits,
 }
 
-pub(super) struct Trainer<'a, M: LearnerModel> {
+pub(super) struct Driver<'a, M: LearnerModel> {
     pub(super) learner: &'a mut Learner<M>,
-    pub(super) stepper: Stepper,
+    pub(super) stepper: &'a mut Stepper,
+    pub(super) shards: &'a mut Shards,
     pub(super) habit: Habit,
     /// Whether the first micro-batch on several ranks is exchanged apart, to see the habit. That
     /// saves taking a step again, which only our own loader can do with the very same batches.
@@ -58,19 +61,17 @@ pub(super) struct Taken<M: LearnerModel> {
     pub(super) twins: Option<Twins>,
 }
 
-impl<'a, M: LearnerModel> Trainer<'a, M> {
-    /// Every rank makes this call.
-    pub(super) fn start(
+impl<'a, M: LearnerModel> Driver<'a, M> {
+    pub(super) fn new(
         learner: &'a mut Learner<M>,
-        settings: &mut Settings<M>,
+        (stepper, shards): (&'a mut Stepper, &'a mut Shards),
+        settings: &Settings<M>,
         accumulation: usize,
-    ) -> Result<Self> {
-        let mut module = learner.model();
-        let (group, model) = (&settings.group, &mut Model::new(&mut module));
-        let (config, hook) = (settings.config.clone(), settings.hook.take());
-        let mut trainer = Self {
-            stepper: group.report(ddp::start(group, model, config, hook))?,
+    ) -> Self {
+        Self {
             learner,
+            stepper,
+            shards,
             habit: if settings.syncs_each_micro_batch {
                 Habit::Edits
             } else {
@@ -80,9 +81,7 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             notice_of_a_skip: Once::new(),
             adopted_rate: None,
             accumulates: accumulation > 1,
-        };
-        group.report(trainer.write_back(model))?;
-        Ok(trainer)
+        }
     }
 
     /// Where other ranks have more than this one's `own` batches, it replays a `spare` at weight 0.
@@ -99,10 +98,17 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             earlier_rate: self.rate(),
             twins: None,
         };
-        let mut module = self.learner.model();
+        let mut module = self.model();
         let mut model = Model::new(&mut module);
-        let batches = (own, spare, can_be_reloaded);
-        let sum = self.micro_batches(&mut model, batches, roll_call, &mut taken);
+        let sum = match self.shards.is_on() {
+            true => self
+                .passes(&mut model, (own, spare), roll_call, &mut taken)
+                .map(Some),
+            false => {
+                let batches = (own, spare, can_be_reloaded);
+                self.micro_batches(&mut model, batches, roll_call, &mut taken)
+            }
+        };
         self.write_back(&model)?;
         // The optimizer can then update the parameters in place.
         drop(module);
@@ -128,9 +134,59 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         (self.adopted_rate).map_or_else(|| self.learner.lr_current(), Into::into)
     }
 
+    /// The Learner's model, without what is sharded.
+    pub(super) fn model(&self) -> Skeleton<M> {
+        self.shards.skeleton(self.learner.model())
+    }
+
+    /// A sharded step, which updates this rank's share and returns the other gradients.
+    fn passes(
+        &mut self,
+        model: &mut Model<Skeleton<M>>,
+        (own, mut spare): (
+            Vec<OwnBatch<M>>,
+            impl FnMut() -> Option<<M as TrainStep>::Input>,
+        ),
+        RollCall { totals, .. }: &RollCall,
+        taken: &mut Taken<M>,
+    ) -> Result<GradientsParams> {
+        let (mut own, rank) = (own.into_iter(), self.stepper.group.rank());
+        let batches = totals.iter().map(|total| {
+            let (batch, items) = next_or_replay::<M>(&mut own, &mut spare);
+            let weight = batch.weight();
+            let batch = batch.weighed_by(|_| weight / total.weight);
+            batch.map(|input| (input, items, weight, total.first_rank == rank))
+        });
+        // A rank that fails at the last moment needs the rate, and must not have moved on.
+        let mut next = self.learner.clone();
+        next.lr_step();
+        let settings = StepSettings {
+            rate: next.lr_current(),
+            scale: totals.iter().filter(|it| it.weight > 0.0).count() as f64,
+            shows_gradients: true,
+        };
+        drop(next);
+        let body = |model: &M, (input, items, weight, leads): (_, Option<usize>, _, _)| {
+            let TrainOutput { grads, item } =
+                CurrentBatch::during(weight, || TrainStep::step(model, input));
+            taken.outputs.extend(items.map(|items| Own {
+                output: item,
+                items,
+                weight,
+                leads,
+            }));
+            grads
+        };
+        let parts = (&mut *self.stepper, &mut *self.shards);
+        let (gradients, findings) =
+            sharded::step(parts, model, (batches.collect(), settings), body)?;
+        taken.twins = findings.twins;
+        Ok(gradients)
+    }
+
     fn micro_batches(
         &mut self,
-        model: &mut Model<M>,
+        model: &mut Model<Skeleton<M>>,
         (own, mut spare, can_be_reloaded): (
             Vec<OwnBatch<M>>,
             impl FnMut() -> Option<<M as TrainStep>::Input>,
@@ -140,13 +196,11 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
         taken: &mut Taken<M>,
     ) -> Result<Option<GradientsParams>> {
         let (totals, group) = (&roll_call.totals, self.stepper.group.clone());
-        let (mut own, mut sum) = (own.into_iter(), GradientsAccumulator::<M>::new());
+        let (mut own, mut sum) = (own.into_iter(), GradientsAccumulator::new());
         // The first of the micro-batches that wait for the step's last exchange.
         let mut waiting_since = None;
         for (index, total) in totals.iter().enumerate() {
-            let (batch, items) = own.next().unzip();
-            let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
-            let batch = batch.unwrap_or_else(replay);
+            let (batch, items) = next_or_replay::<M>(&mut own, &mut spare);
             let (weight, is_last) = (batch.weight(), index + 1 == totals.len());
             let is_alone = group.world_size() == 1;
             let is_tried = self.tries_first && self.habit == Habit::Unknown;
@@ -174,7 +228,8 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             let (gradients, findings) =
                 self.stepper
                     .micro_batch(kind, model, batch, |model, input| {
-                        let output = CurrentBatch::during(weight, || TrainStep::step(model, input));
+                        let output =
+                            CurrentBatch::during(weight, || TrainStep::step(&model.module, input));
                         taken.outputs.extend(items.map(|items| Own {
                             output: output.item,
                             items,
@@ -213,7 +268,9 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
             }
         }
         let mut sum = sum.grads();
-        self.stepper.end_step(model, &mut sum).map(|()| Some(sum))
+        self.stepper
+            .end_step(model, &mut sum, None)
+            .map(|()| Some(sum))
     }
 
     fn tell_of_edits(&self, is_too_late: bool) {
@@ -235,31 +292,43 @@ impl<'a, M: LearnerModel> Trainer<'a, M> {
     }
 
     pub(super) fn check_replicas(&mut self) -> Result<()> {
-        let mut module = self.learner.model();
+        let mut module = self.model();
         let mut model = Model::new(&mut module);
-        elastic::check(&self.stepper, &mut model)?;
+        elastic::check(self.stepper, &mut model)?;
         self.write_back(&model)
     }
 
     /// Notes that the Learner's buffers are now equal on all ranks.
     pub(super) fn mark_synced(&mut self) -> Result<()> {
-        (self.stepper.buffers).mark_synced(&Model::new(&mut self.learner.model()))
+        let mut module = self.model();
+        (self.stepper.buffers).mark_synced(&Model::new(&mut module))
     }
 
     /// Gives the Learner what was written into `model`, a clone of the Learner's own. The only way
     /// in is a record, which is slow, so this is skipped where the two share all that changed.
-    fn write_back(&mut self, model: &Model<M>) -> Result<()> {
-        let identity = |model: &M| -> Result<_> {
+    pub(super) fn write_back(&mut self, model: &Model<Skeleton<M>>) -> Result<()> {
+        let identity = |model: &Skeleton<M>| -> Result<_> {
             let inventory = Inventory::of(model)?;
             let ids = Vec::from_iter(inventory.entries.iter().map(|entry| entry.autodiff_id));
             Ok((ids, Versions::of(&inventory)?))
         };
-        if model.was_overwritten && identity(model.module)? != identity(&self.learner.model())? {
-            self.learner.load_model(model.module.clone().into_record());
+        if model.was_overwritten && identity(model.module)? != identity(&self.model())? {
+            let record = model.module.clone().into_record();
+            self.learner.load_model(record.allow_partial(true));
             self.mark_synced()?;
         }
         Ok(())
     }
+}
+
+/// This rank's next batch and its number of items, or else one that counts for nothing.
+fn next_or_replay<M: LearnerModel>(
+    own: &mut impl Iterator<Item = OwnBatch<M>>,
+    spare: impl FnOnce() -> Option<<M as TrainStep>::Input>,
+) -> (Batch<<M as TrainStep>::Input>, Option<usize>) {
+    let (batch, items) = own.next().unzip();
+    let replay = || spare().map_or_else(Batch::empty, |input| Batch::new(input, 0.0));
+    (batch.unwrap_or_else(replay), items)
 }
 
 /// Whether plain Burn would skip the union of the batches depends on why this one was skipped.
