@@ -38,6 +38,10 @@ fn every_collective_at_every_size_and_length() {
                     group.broadcast(&mut data, root).unwrap();
                     assert!(data == input(root, length));
 
+                    let mut data = input(rank, length);
+                    group.reduce(&mut data, ReduceOp::Sum, root).unwrap();
+                    assert!(rank != root || data == sum(size, length));
+
                     let part = length.div_ceil(size);
                     let all: Vec<_> = (0..size).flat_map(|r| input(r, part)).collect();
                     assert!(group.all_gather(&input(rank, part)).unwrap() == all);

@@ -11,6 +11,7 @@ mod loops;
 mod memory;
 mod models;
 mod program;
+mod sharded_memory;
 mod stored;
 #[cfg(target_os = "linux")]
 mod strikes;

@@ -54,12 +54,20 @@ fn width() -> usize {
 
 /// How far the heap grows during `work`, as a share of the model and Adam's two moments.
 fn growth(what: &str, work: impl FnOnce()) -> f64 {
-    let before = LIVE.load(SeqCst);
-    PEAK.store(before, SeqCst);
-    work();
-    let share = (PEAK.load(SeqCst) - before) as f64 / state_bytes();
+    let share = peak_above(live_bytes(), work) as f64 / state_bytes();
     eprintln!("{what}: {share:.3} of the state");
     share
+}
+
+pub fn live_bytes() -> usize {
+    LIVE.load(SeqCst)
+}
+
+/// The most that the heap holds during `work`, less `floor`.
+pub fn peak_above(floor: usize, work: impl FnOnce()) -> usize {
+    PEAK.store(live_bytes(), SeqCst);
+    work();
+    PEAK.load(SeqCst) - floor
 }
 
 fn state_bytes() -> f64 {

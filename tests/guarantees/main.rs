@@ -34,6 +34,7 @@ mod progress;
 mod random_graphs;
 mod seeding;
 mod several_backwards;
+mod sharding;
 mod shared_weights;
 mod step_loader;
 mod subgroups;

@@ -1,14 +1,17 @@
 //! Random graphs, unused sets, micro-batches, bucket caps and world sizes against one process.
 
+use std::sync::Arc;
+
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn_ddp::{Batch, DdpConfig};
+use burn_ddp::{Batch, DdpConfig, Shard};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::case::{Case, batch, rank_of, step_of};
 use crate::layers::{Layers, inputs, layers, loss};
+use crate::sharding;
 
 const LAYERS: usize = 5;
 const STEPS: usize = 3;
@@ -78,36 +81,65 @@ fn output(model: &Layers, graph: &[Op], items: &[usize]) -> Tensor<2> {
     values.pop().unwrap()
 }
 
+/// The mean loss of `items`, each of which takes the graph of its step and rank.
+fn loss_of(works: &[Work], model: &Layers, items: &[usize]) -> Tensor<1> {
+    let of_a_rank = |items: &[usize]| {
+        let work = &works[step_of(items[0]) * MAX_RANKS + rank_of(items[0])];
+        output(model, &work.graph, items)
+    };
+    let by_rank = items.chunk_by(|a, b| rank_of(*a) == rank_of(*b));
+    loss(Tensor::cat(by_rank.map(of_a_rank).collect(), 0))
+}
+
+fn batches_of(works: &[Work], step: usize, rank: usize) -> Vec<Batch<Vec<usize>>> {
+    let kinds = works[step * MAX_RANKS + rank].micro_batches.iter();
+    let micro_batch = |(index, kind): (usize, &MicroBatch)| {
+        let first = 100 * step + 10 * rank + 3 * index;
+        match kind {
+            MicroBatch::Items(count) => batch(Vec::from_iter(first..first + count)),
+            MicroBatch::Replay => Batch::new(vec![first], 0.0),
+            MicroBatch::Empty => Batch::empty(),
+        }
+    };
+    kinds.enumerate().map(micro_batch).collect()
+}
+
 fn check(ranks: usize, bucket_bytes: usize, works: Vec<Work>) {
     let graphs = works.clone();
     let body = move |model: &Layers, items: &[usize]| {
-        let of_a_rank = |items: &[usize]| {
-            let work = &graphs[step_of(items[0]) * MAX_RANKS + rank_of(items[0])];
-            output(model, &work.graph, items)
-        };
-        let by_rank = items.chunk_by(|a, b| rank_of(*a) == rank_of(*b));
-        let loss = loss(Tensor::cat(by_rank.map(of_a_rank).collect(), 0));
+        let loss = loss_of(&graphs, model, items);
         match loss.is_tracked() {
             true => GradientsParams::from_grads(loss.backward(), model),
             false => GradientsParams::new(),
         }
     };
     let case = Case::new(|seed, device| layers(LAYERS, seed, device), body);
-    let mut case = case.with_batches(move |step, rank| {
-        let kinds = works[step * MAX_RANKS + rank].micro_batches.iter();
-        let micro_batch = |(index, kind): (usize, &MicroBatch)| {
-            let first = 100 * step + 10 * rank + 3 * index;
-            match kind {
-                MicroBatch::Items(count) => batch(Vec::from_iter(first..first + count)),
-                MicroBatch::Replay => Batch::new(vec![first], 0.0),
-                MicroBatch::Empty => Batch::empty(),
-            }
-        };
-        kinds.enumerate().map(micro_batch).collect()
-    });
+    let mut case = case.with_batches(move |step, rank| batches_of(&works, step, rank));
     case.config = DdpConfig::new().with_bucket_bytes(bucket_bytes);
     case.steps = STEPS;
     case.check_on(ranks);
+}
+
+fn check_trainer(ranks: usize, shard: Shard, shards_biases: bool, mut works: Vec<Work>) {
+    // With no weight to read, a bypass is an error, which `sharding::refusals` checks.
+    for op in works
+        .iter_mut()
+        .flat_map(|it| &mut it.graph)
+        .filter(|_| shard == Shard::Full)
+    {
+        if let Op::Bypass { layer, input } = *op {
+            *op = Op::Layer { layer, input };
+        }
+    }
+    let graphs = works.clone();
+    let loss = move |model: &Layers, items: &[usize]| loss_of(&graphs, model, items);
+    let mut case = sharding::Case::new(|seed, _, device| layers(LAYERS, seed, device), loss);
+    case.batches = Arc::new(move |step, rank| batches_of(&works, step, rank));
+    if shards_biases {
+        case.configure = |config| config.with_min_shard_bytes(0);
+    }
+    case.steps = STEPS;
+    case.check_on(ranks, shard);
 }
 
 proptest! {
@@ -126,5 +158,16 @@ proptest! {
         works in vec(work(), STEPS * MAX_RANKS),
     ) {
         check(ranks, bucket_bytes, works);
+    }
+
+    #[test]
+    fn any_graph_equals_one_process_however_it_is_sharded(
+        ranks in 1..=MAX_RANKS,
+        shards_biases in any::<bool>(),
+        works in vec(work(), STEPS * MAX_RANKS),
+    ) {
+        for shard in sharding::MODES {
+            check_trainer(ranks, shard, shards_biases, works.clone());
+        }
     }
 }

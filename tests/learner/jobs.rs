@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
@@ -20,13 +20,16 @@ use burn::train::{
     ClassificationOutput, InferenceStep, Interrupter, Learner, MetricEarlyStoppingStrategy,
     StoppingCondition, SupervisedTraining, TrainOutput, TrainStep,
 };
-use burn_ddp::{CurrentBatch, Merge, ProcessGroup, SampledLoader, Sharding};
+use burn_ddp::{
+    CurrentBatch, DdpConfig, Distributed, Merge, ProcessGroup, SampledLoader, Shard, Sharding,
+    Trainer,
+};
 
 use crate::common::models::{Classifier, Examples, dataset, examples};
 use crate::common::{Values, gradients, noise, weights};
 use crate::scripted::Scripted;
 use crate::user_metrics::WorstLoss;
-use crate::{Loader, Model, across, mlp, trained, training};
+use crate::{Loader, Model, mlp, trained, training};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Source {
@@ -82,6 +85,8 @@ pub struct Setup {
     pub saves_steps: bool,
     /// Whether the first run has one rank, and so leaves the loader as it is.
     pub began_alone: bool,
+    /// With one, the job is launched with a `Trainer`.
+    pub shard: Option<Shard>,
 }
 
 impl Default for Setup {
@@ -104,6 +109,7 @@ impl Default for Setup {
             valid_items: 5,
             saves_steps: false,
             began_alone: false,
+            shard: None,
         }
     }
 }
@@ -192,6 +198,10 @@ impl TrainStep for Editor {
         rate: ModuleLearningRate,
         grads: GradientsParams,
     ) -> Self {
+        // A sharded run tries this once, at a rate that no job has.
+        if rate.base() == 1.0 {
+            return optim.step(rate, self, grads);
+        }
         let mut diary = self.diary.lock().unwrap();
         let step = std::mem::take(&mut diary.under_way);
         diary.steps.push(step);
@@ -295,7 +305,7 @@ impl Setup {
         }
     }
 
-    fn learner(self) -> Learner<Editor> {
+    fn parts(self) -> (Editor, ModuleOptimizer, ModuleLrScheduler) {
         let model = Editor {
             inner: mlp(),
             edit: self.edit,
@@ -305,20 +315,19 @@ impl Setup {
         let schedule = ExponentialLrSchedulerConfig::new(0.03, 0.97)
             .init()
             .unwrap();
-        Learner::new(model, optim.init(), schedule)
+        (model, optim.init(), schedule)
     }
 
     /// One rank of run number `run` in `folder`. The last rank stops it after `steps` of its own.
     pub fn play(self, group: &ProcessGroup, folder: &Path, run: u64, steps: usize) -> Outcome {
-        let (training, learner) = (
-            self.training(folder, self.loaders(group, run)),
-            self.learner(),
-        );
+        let training = self.training(folder, self.loaders(group, run));
+        let (model, optim, schedule) = self.parts();
+        let config = DdpConfig::new().with_shard(self.shard.unwrap_or_default());
+        let config = config.with_min_shard_bytes(100);
         if group.rank() + 1 == group.world_size() {
-            learner.model().diary.lock().unwrap().stop =
-                Some((steps, Stop(training.interrupter())));
+            model.diary.lock().unwrap().stop = Some((steps, Stop(training.interrupter())));
         }
-        let mut training = across(group, folder, training).resume_latest();
+        let mut training = (training.distributed(group, folder, config.clone())).resume_latest();
         if self.is_weighted {
             let rows = |batch: &Examples| batch.items.len() as f64;
             training = training
@@ -337,11 +346,18 @@ impl Setup {
         if passes && matches!(self.edit, Edit::ClipOver(_) | Edit::SkipOver(_)) {
             training = training.sync_every_micro_batch();
         }
-        let result = training
-            .checkpoint_every(3 * u64::from(self.saves_steps))
-            .launch(learner);
-        let was_interrupted = result.interrupted.is_some();
-        let model = trained(result);
+        let training = training.checkpoint_every(3 * u64::from(self.saves_steps));
+        let (was_interrupted, model) = if self.shard.is_some() {
+            let trainer = Trainer::new(group, model, optim, config).unwrap();
+            let result = training.launch_trainer(trainer, schedule);
+            (
+                result.interrupted.is_some(),
+                trained(result).gather().unwrap(),
+            )
+        } else {
+            let result = training.launch(Learner::new(model, optim, schedule));
+            (result.interrupted.is_some(), trained(result))
+        };
         let steps = model.diary.lock().unwrap().steps.clone();
         Outcome {
             steps,
@@ -353,9 +369,9 @@ impl Setup {
     /// Plain Burn on these batches of each epoch. It validates in one batch.
     pub fn plain(self, folder: &Path, epochs: Vec<Vec<Vec<usize>>>) -> Values {
         let loaders = (Scripted::epochs(self, epochs), self.valid(self.valid_items));
-        weights(&trained(
-            self.training(folder, loaders).launch(self.learner()),
-        ))
+        let (model, optim, schedule) = self.parts();
+        let learner = Learner::new(model, optim, schedule);
+        weights(&trained(self.training(folder, loaders).launch(learner)))
     }
 }
 

@@ -17,6 +17,7 @@ mod progress;
 mod random_jobs;
 mod resuming;
 mod scripted;
+mod sharded;
 mod stopping;
 mod stored;
 mod user_metrics;

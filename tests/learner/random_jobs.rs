@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use burn_ddp::Shard;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
@@ -95,6 +96,28 @@ pub fn check(setup: Setup, ranks: usize, stop: Option<Break>) -> Values {
     weights
 }
 
+fn check_with_a_break(mut setup: Setup, ranks: usize, mut stop: Option<Break>) {
+    setup.saves_steps |= stop.is_some();
+    setup.began_alone = ranks == 1;
+    // Shards belong to their ranks. And an order that one rank had alone cannot be shared by
+    // ranks with other seeds, as the resumed run warns.
+    let by_rank = matches!(
+        setup.source,
+        Source::Burn {
+            seed: Seed::ByRank,
+            ..
+        }
+    );
+    if setup.source == Source::OwnShards || by_rank && ranks == 1 {
+        stop = stop.map(|(steps, _)| (steps, ranks));
+    }
+    let weights = check(setup, ranks, stop);
+    if stop.is_some_and(|it| it.1 == ranks) && !by_rank {
+        let folder = TempDir::new().unwrap();
+        assert_eq!(weights, run(setup, folder.path(), (ranks, 0), usize::MAX).1);
+    }
+}
+
 fn source() -> impl Strategy<Value = Source> {
     let seed = prop_oneof![Just(Seed::None), Just(Seed::Same), Just(Seed::ByRank)];
     prop_oneof![
@@ -125,7 +148,7 @@ prop_compose! {
     ) -> Setup {
         Setup {
             source, items, is_sorted, batch_size, accumulation, is_weighted, edit, has_rankings,
-            declares_merge, epochs, patience, valid_items, saves_steps, began_alone: false,
+            declares_merge, epochs, patience, valid_items, saves_steps, began_alone: false, shard: None,
         }
     }
 }
@@ -141,22 +164,24 @@ proptest! {
 
     #[test]
     fn any_job_equals_plain_burn(
-        mut setup in setup(),
+        setup in setup(),
         ranks in 1..=4_usize,
-        mut stop in proptest::option::of((1..8_usize, 1..=4_usize)),
+        stop in proptest::option::of((1..8_usize, 1..=4_usize)),
     ) {
-        setup.saves_steps |= stop.is_some();
-        setup.began_alone = ranks == 1;
-        // Shards belong to their ranks. And an order that one rank had alone cannot be shared by
-        // ranks with other seeds, as the resumed run warns.
-        let by_rank = matches!(setup.source, Source::Burn { seed: Seed::ByRank, .. });
-        if setup.source == Source::OwnShards || by_rank && ranks == 1 {
-            stop = stop.map(|(steps, _)| (steps, ranks));
+        check_with_a_break(setup, ranks, stop);
+    }
+
+    #[test]
+    fn any_job_of_a_trainer_equals_plain_burn(
+        mut setup in setup(),
+        shard in prop_oneof![1 => Just(Shard::None), 2 => Just(Shard::Optimizer), 3 => Just(Shard::Full)],
+        ranks in 1..=4_usize,
+        stop in proptest::option::of((1..8_usize, 1..=4_usize)),
+    ) {
+        setup.shard = Some(shard);
+        if shard != Shard::None {
+            setup.edit = Edit::None;
         }
-        let weights = check(setup, ranks, stop);
-        if stop.is_some_and(|it| it.1 == ranks) && !by_rank {
-            let folder = TempDir::new().unwrap();
-            prop_assert_eq!(weights, run(setup, folder.path(), (ranks, 0), usize::MAX).1);
-        }
+        check_with_a_break(setup, ranks, stop);
     }
 }

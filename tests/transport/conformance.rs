@@ -147,6 +147,15 @@ impl<'a> Suite<'a> {
             let pending = transport.broadcast("conformance", input(share), root);
             let right = (0..share).map(|at| value(root, at)).collect();
             expect(format!("broadcast({root})"), pending, right, 0.0);
+
+            let op = ReduceOp::Sum;
+            let call = burn_ddp::Collective::Reduce { op, root };
+            let pending = transport.start("conformance", input(share), call);
+            let right = (0..share).map(|at| self.reduced(op, at)).collect();
+            match rank == root {
+                true => expect(call.to_string(), pending, right, 0.0),
+                false => assert_eq!(pending.wait().unwrap().dims(), [share]),
+            }
         }
         let pending = transport.all_gather("conformance", input(share));
         let right = (0..len).map(|at| value(at / share, at % share)).collect();

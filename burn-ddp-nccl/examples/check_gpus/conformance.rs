@@ -140,6 +140,10 @@ impl Suite<'_> {
             for root in 0..*world_size {
                 let work = communicator.broadcast("conformance", input()?, root);
                 expect("broadcast", work, 0..len, 0.0, &|at| value(root, at))?;
+                let (op, checked) = (ReduceOp::Sum, if *rank == root { len } else { 0 });
+                let call = burn_ddp_nccl::Collective::Reduce { op, root };
+                let work = communicator.start("conformance", call, input()?);
+                expect("reduce", work, 0..checked, 0.0, &|at| self.reduced(op, at))?;
             }
             let work = communicator.all_gather("conformance", input()?);
             expect("all_gather", work, 0..len, 0.0, &|at| value(at / share, at))?;

@@ -65,11 +65,11 @@ fn optimizes_plainly<M: LearnerModel>(model: &M) -> bool {
     struct Huge(GradientsParams);
     impl ModuleVisitor for Huge {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.register::<D>(param.id, param.base() + 1e4);
+            self.0.register::<D>(param.id, param.base().inner() + 1e4);
         }
     }
     let after = |optimize: fn(M, &mut ModuleOptimizer, GradientsParams) -> M| {
-        let (tiny, mut gradients) = (Shrink.apply(model.valid()), Huge(GradientsParams::new()));
+        let (tiny, mut gradients) = (Shrink.apply(model.valid()).train(), Huge(GradientsParams::new()));
         tiny.visit(&mut gradients);
         digest(&optimize(tiny, &mut SgdConfig::new().init(), gradients.0)).ok()
     };

@@ -32,6 +32,8 @@ enum Op {
     Broadcast(usize),
     AllGather,
     ReduceScatter,
+    /// The mean of halves, on this rank.
+    Reduce(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +56,7 @@ impl Call {
             Op::Broadcast(rng.usize(..size)),
             Op::AllGather,
             Op::ReduceScatter,
+            Op::Reduce(rng.usize(..size)),
         ];
         let (op, longest) = (ops[rng.usize(..ops.len())], 1 << rng.u32(..8));
         let length = match op {
@@ -80,6 +83,12 @@ impl Call {
                 collective.all_reduce(cast_slice_mut(&mut halves), DataType::F16, Mean)?;
                 return Ok(halves.into_iter().map(f32::from).collect());
             }
+            Op::Reduce(root) => {
+                let mut halves: Vec<_> = data.iter().map(|&x| f16::from(x as u8)).collect();
+                collective.reduce(cast_slice_mut(&mut halves), DataType::F16, (Mean, root))?;
+                halves.retain(|_| rank == root);
+                return Ok(halves.into_iter().map(f32::from).collect());
+            }
             Op::AllGather => {
                 bytes[..4 * own.start].fill(0);
                 bytes[4 * own.end..].fill(0);
@@ -96,12 +105,16 @@ impl Call {
     fn check(self, rank: usize, size: usize, result: &[f32]) {
         let share = self.length / size;
         let sum = |index| (0..size).map(|rank| value(rank, index)).sum::<i32>();
-        let is_scattered = self.op == Op::ReduceScatter;
-        assert_eq!(result.len(), if is_scattered { share } else { self.length });
+        let length = match self.op {
+            Op::ReduceScatter => share,
+            Op::Reduce(root) if root != rank => 0,
+            _ => self.length,
+        };
+        assert_eq!(result.len(), length);
         for (index, &found) in result.iter().enumerate() {
             let expected = match self.op {
                 Op::Barrier | Op::Sum => sum(index) as f32,
-                Op::HalfMean => sum(index) as f32 / size as f32,
+                Op::HalfMean | Op::Reduce(_) => sum(index) as f32 / size as f32,
                 Op::IntegerMean => (sum(index) / size as i32) as f32,
                 Op::Broadcast(root) => value(root, index) as f32,
                 Op::AllGather => value(index / share, index) as f32,
@@ -159,7 +172,8 @@ fn a_call_cut_at_any_byte_ends_on_every_rank_and_never_with_wrong_data() {
         for (results, outcome) in &undisturbed {
             assert!(outcome.is_ok(), "{outcome:?}");
             for (index, call) in calls.iter().enumerate() {
-                assert!(call.op == Op::ReduceScatter || results[index] == undisturbed[0].0[index]);
+                let differs = matches!(call.op, Op::ReduceScatter | Op::Reduce(_));
+                assert!(differs || results[index] == undisturbed[0].0[index]);
             }
         }
 
@@ -214,6 +228,7 @@ fn bytes_cross_the_network_once_per_host() {
             (Op::Broadcast(2), bytes),
             (Op::AllGather, bytes),
             (Op::ReduceScatter, bytes),
+            (Op::Reduce(2), bytes),
         ];
         for (op, budget) in budgets {
             let mut network = Network::new(hosts, Rng::with_seed(0));
