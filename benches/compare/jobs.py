@@ -1,4 +1,4 @@
-"""Starts two ranks, on this host or on both ends of a slow link, and reads their JSON lines."""
+"""Starts ranks, on this host or on both ends of a slow link, and reads their JSON lines."""
 
 import json
 import secrets
@@ -51,8 +51,8 @@ def run_ranks(command: Command, prefixes: list[Command], master: str, interface:
     return first
 
 
-def on_this_host(command: Command) -> Rows:
-    return run_ranks(command, [[], []], "127.0.0.1", "lo")
+def on_this_host(command: Command, ranks: int = 2) -> Rows:
+    return run_ranks(command, [[]] * ranks, "127.0.0.1", "lo")
 
 
 class Hosts:

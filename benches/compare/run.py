@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -87,6 +89,14 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
         run([*ours, "1024", "--calls", "1", "--ranks", "64"])
         return [{"seconds": time.monotonic() - started}]
 
+    sharding = [build("sharding"), "--json", *steps(7, 16)]
+    sharded = ["env", "MALLOC_MMAP_THRESHOLD_=65536", torch[0], str(HERE / "sharded.py")]
+    shardings: dict[str, Callable[[], Rows]] = {}
+    for ranks, mode in product(tables.SHARDING_RANKS, tables.SHARDING_MODES):
+        name, flag = f"sharding {ranks} {mode}", f"--shard={mode}"
+        shardings[f"{name} ours"] = partial(run, [*sharding, flag, f"--ranks={ranks}"])
+        shardings[f"{name} pytorch"] = partial(on_this_host, [*sharded, flag, *steps(7, 16)], ranks)
+
     with Hosts(folder, "1gbit") as hosts:
         across = [*MPIRUN, *over_tcp("eth0"), *hosts.mpi_options()]
         paired = [*training, *steps(11), "--paired"]
@@ -114,6 +124,7 @@ def measure(folder: Path, is_trial: bool, only: str) -> dict[str, Rows]:
             (1, {"training alone": lambda: run([*training, *steps(151, 32), "--ranks", "1"])}),
             (1, {"memory": lambda: run([*training, *steps(3), "--measure", "memory"])}),
             (5, {"scaling": lambda: run([*training, *steps(11), "--measure", "scaling"])}),
+            (3, shardings),
             (1, {"64 processes": crowd}),
         ]
         for rounds, turns in plan:

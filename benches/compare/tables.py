@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from statistics import median
 
 from jobs import Rows
@@ -10,6 +11,7 @@ Results = dict[str, Rows]
 Table = Iterator[list[str]]
 
 VARIANTS = ("local", "all_reduce", "no_overlap", "ddp")
+SHARDING_RANKS, SHARDING_MODES = (2, 4), ("none", "optimizer", "full")
 CONTENDERS = {
     "gloo": "PyTorch Gloo",
     "mpi tcp": "Open MPI, TCP",
@@ -123,10 +125,22 @@ def scaling(results: Results) -> Table:
         last_parameters, last_overheads = parameters, overheads
 
 
+def sharding(results: Results) -> Table:
+    yield ["Ranks", "Shard", "Peak", "PyTorch's", "Ratio", "Step", "PyTorch's", "Ratio"]
+    for ranks, mode in product(SHARDING_RANKS, SHARDING_MODES):
+        row = [str(ranks), f"`{mode}`"]
+        sides = [results[f"sharding {ranks} {mode} {side}"] for side in ("ours", "pytorch")]
+        for key, scale, unit in (("peak_bytes", 1e-6, "MB"), ("seconds", 1e3, "ms")):
+            row += [f"{median(it[key] for it in side) * scale:.0f} {unit}" for side in sides]
+            row.append(spread([a[key] / b[key] for a, b in zip(*sides, strict=True)], ".2f"))
+        yield row
+
+
 def render(results: Results) -> str:
     """Leaves out a table whose measurements were not all made."""
     parts = []
-    for table in (all_reduce, slow_link, training_on_link, training_on_host, costs, scaling):
+    steps = (training_on_link, training_on_host, costs, scaling, sharding)
+    for table in (all_reduce, slow_link, *steps):
         with suppress(KeyError):
             head, *body = table(results)
             rows = [head, ["---"] * len(head), *body]

@@ -6,12 +6,14 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{AdamConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 use burn::train::{ClassificationOutput, InferenceStep, LearningResult, TrainOutput, TrainStep};
-use burn_ddp::{Batch, DdpConfig, Distributed, ProcessGroup, Shard, Sharding, Trainer};
+use burn_ddp::{Batch, DdpConfig, Distributed, ProcessGroup, SampledLoader, Shard, Trainer};
 use tempfile::TempDir;
 
-use crate::common::models::{Classifier, Examples, examples, loader};
-use crate::common::{Values, assert_close, device, gradients, on_threads_with, unanimous, weights};
-use crate::{Model, in_folder, mlp, sgd, trained, training};
+use crate::common::models::{Classifier, ExampleBatcher, Examples, dataset, examples, loader};
+use crate::common::{
+    Values, assert_close, device, gradients, on_threads, on_threads_with, unanimous, weights,
+};
+use crate::{Loader, Model, in_folder, mlp, sgd, trained, training};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Quirk {
@@ -106,11 +108,20 @@ fn trainer(group: &ProcessGroup, quirk: Quirk) -> Trainer<Quirky> {
     Trainer::new(group, model, AdamConfig::new().init(), config()).unwrap()
 }
 
-/// One epoch of 12 items, one for each rank and step.
+fn sampled(group: &ProcessGroup) -> Loader {
+    SampledLoader::new(dataset(0..12), ExampleBatcher, 1, 0).build(group)
+}
+
+/// The items of the first epoch, as one rank gets them.
+fn order() -> Vec<usize> {
+    let items = |group| Vec::from_iter(sampled(&group).iter().map(|it| it.unwrap().items[0]));
+    on_threads(1, items).remove(0)
+}
+
+/// One epoch, with one item for each rank and step.
 fn launch(group: &ProcessGroup, folder: &Path, quirk: Quirk) -> LearningResult<Trainer<Quirky>> {
-    let training = training(folder, loader(0..12, 1), loader(20..23, 2));
-    let training = training.distributed(group, folder, config());
-    (training.with_sharding(Sharding::Blocks)).launch_trainer(trainer(group, quirk), 0.01)
+    let training = training(folder, sampled(group), loader(20..23, 2));
+    (training.distributed(group, folder, config())).launch_trainer(trainer(group, quirk), 0.01)
 }
 
 fn plain(batches: Vec<Vec<usize>>) -> Values {
@@ -177,7 +188,8 @@ fn the_trainer_comes_back_with_its_optimizer_and_steps_on() {
             .unwrap();
         weights(&trainer.gather().unwrap().inner)
     });
-    let pairs = (0..12).chain(30..32).step_by(2).map(|it| vec![it, it + 1]);
+    let items = [order(), vec![30, 31]].concat();
+    let pairs = items.chunks(2).map(Vec::from);
     assert_close(&unanimous(all), &plain(pairs.collect()), 2e-4);
 }
 
@@ -185,10 +197,12 @@ fn the_trainer_comes_back_with_its_optimizer_and_steps_on() {
 fn the_first_rank_is_lost_in_mid_epoch() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().to_owned();
+    let order = order();
+    let fatal = order[6];
     let recovering = |config: burn_ddp::GroupConfig| config.with_min_ranks(2);
     let mut all = on_threads_with(3, recovering, move |group| {
         let quirk = if group.rank() == 0 {
-            Quirk::IsLostAt(6)
+            Quirk::IsLostAt(fatal)
         } else {
             Quirk::None
         };
@@ -196,6 +210,6 @@ fn the_first_rank_is_lost_in_mid_epoch() {
         (result.error.is_none()).then(|| weights(&result.model.gather().unwrap().inner))
     });
     assert!(all.remove(0).is_none());
-    let steps = [0..3, 3..6, 6..8, 8..10, 10..12].map(Vec::from_iter);
+    let steps = [0..3, 3..6, 6..8, 8..10, 10..12].map(|it| order[it].to_vec());
     assert_close(&unanimous(all).unwrap(), &plain(steps.into()), 2e-4);
 }

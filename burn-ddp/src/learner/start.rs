@@ -69,7 +69,10 @@ fn optimizes_plainly<M: LearnerModel>(model: &M) -> bool {
         }
     }
     let after = |optimize: fn(M, &mut ModuleOptimizer, GradientsParams) -> M| {
-        let (tiny, mut gradients) = (Shrink.apply(model.valid()).train(), Huge(GradientsParams::new()));
+        let (tiny, mut gradients) = (
+            Shrink.apply(model.valid()).train(),
+            Huge(GradientsParams::new()),
+        );
         tiny.visit(&mut gradients);
         digest(&optimize(tiny, &mut SgdConfig::new().init(), gradients.0)).ok()
     };
