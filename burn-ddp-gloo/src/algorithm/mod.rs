@@ -130,35 +130,41 @@ impl Executor<'_> {
         )
     }
 
+    /// Large data goes backward from the root to its leader, and forward around the ring to all the
+    /// others, so that it enters each host once.
     pub fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<(), Stop> {
         let Topology { rank, .. } = *self.topology;
+        if rank == root {
+            return self.broadcast_own(data);
+        }
         if data.len() <= self.tuning.small_other {
             // On a copy, so that a failed broadcast leaves a rank's own values in place.
-            let mut copy = match rank == root {
-                true => data.to_vec(),
-                false => vec![0; data.len()],
-            };
+            let mut copy = vec![0; data.len()];
             self.recursive_doubling(&mut copy, ReduceKernel::BITWISE_OR)?;
             data.copy_from_slice(&copy);
             return Ok(());
         }
         self.barrier()?;
-        // Data goes backward from the root to its leader, and forward around the ring to all the
-        // others, so that it enters each host once.
         let ring = &self.topology.everyone;
         let leader = self.topology.leader_of[root];
         let (next, previous) = (ring.next(), ring.previous());
-        if self.topology.team[0] == leader && rank <= root {
-            let from = (rank != root).then_some(next);
-            let to = (rank != leader).then_some(previous);
-            self.wire.relay_all((from, to), data, Merge::Replace)?;
-            if rank != root {
-                return Ok(());
-            }
+        let (from, to) = match self.topology.team[0] == leader && rank < root {
+            true => (next, (rank != leader).then_some(previous)),
+            false => (previous, (next != leader).then_some(next)),
+        };
+        self.wire.relay_all((Some(from), to), data, Merge::Replace)
+    }
+
+    /// The root's part in a broadcast, which only reads `data`.
+    pub fn broadcast_own(&mut self, data: &[u8]) -> Result<(), Stop> {
+        if data.len() <= self.tuning.small_other {
+            return self.recursive_doubling(&mut data.to_vec(), ReduceKernel::BITWISE_OR);
         }
-        let from = (rank != root).then_some(previous);
-        let to = (next != leader).then_some(next);
-        self.wire.relay_all((from, to), data, Merge::Replace)
+        self.barrier()?;
+        let (ring, leader) = (&self.topology.everyone, self.topology.team[0]);
+        let backward = (self.topology.rank != leader).then(|| ring.previous());
+        let forward = Some(ring.next()).filter(|next| *next != leader);
+        (backward.into_iter().chain(forward)).try_for_each(|to| self.wire.send_bare(to, data))
     }
 
     fn all_reduce_with(&mut self, data: &mut [u8], kernel: ReduceKernel) -> Result<(), Stop> {

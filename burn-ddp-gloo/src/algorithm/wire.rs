@@ -130,12 +130,20 @@ impl Wire<'_> {
 
     /// Sends the header and `data`.
     pub fn send(&mut self, peer: usize, data: &[u8]) -> Result<(), Stop> {
+        self.send_from(peer, 0, data)
+    }
+
+    /// Sends `data` alone, to a peer that relays it.
+    pub fn send_bare(&mut self, peer: usize, data: &[u8]) -> Result<(), Stop> {
+        self.send_from(peer, size_of::<Header>(), data)
+    }
+
+    fn send_from(&mut self, peer: usize, mut done: usize, data: &[u8]) -> Result<(), Stop> {
         let blocked = Blocked {
             sending_to: Some(peer),
             receiving_from: None,
             due: 0,
         };
-        let mut done = 0;
         while done < size_of::<Header>() + data.len() {
             let count = self.push(peer, done, data)?;
             done += count;

@@ -31,6 +31,14 @@ impl Group {
         })
     }
 
+    /// A [`broadcast`](Self::broadcast) with this rank as its root, from `data` that stays shared.
+    pub fn broadcast_own<T: Element>(&self, data: &[T]) -> Result<()> {
+        let signature = Signature::new(Kind::Broadcast, T::TYPE, data.len()).with_peer(self.rank());
+        self.on_channel(|channel, options| {
+            channel.run_collective(signature, options, |c| c.broadcast_own(cast_slice(data)))
+        })
+    }
+
     /// Replaces `data` on rank `root` with the element-wise reduction over all ranks. On the
     /// others, its contents are unspecified afterwards.
     pub fn reduce<T: Element>(&self, data: &mut [T], op: ReduceOp, root: usize) -> Result<()> {

@@ -26,7 +26,7 @@ const MAX_LEVELS: usize = 1 << 15;
 const LEVEL_BITS: u32 = 8;
 
 /// Burn keeps the nodes between rungs until the next backward, at about a kilobyte each.
-const LEVELS_PER_SWEEP: usize = 256;
+const LEVELS_PER_SWEEP: usize = 8;
 
 /// Untracked tensors of known depth. A tap with one as its parent runs at that depth; without, it
 /// would run last, and nothing would overlap. Clones share their rungs, which serve step after

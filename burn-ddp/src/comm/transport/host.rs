@@ -86,6 +86,12 @@ impl Pending for HostPending {
 
 fn run(peers: &HostGroup, tensor: Tensor<1>, call: Collective) -> Result<Tensor<1>> {
     let (device, dtype) = (tensor.device(), tensor.dtype());
+    #[cfg(feature = "flex")]
+    if call == (Collective::Broadcast { root: peers.rank() })
+        && let Some(sent) = broadcast_in_place(peers, &tensor)
+    {
+        return sent.map(|()| tensor);
+    }
     let data = run_on_host(peers, read(tensor)?, call)?;
     tracing::trace!(target: COPIES, elements = data.num_elements(), "copy to the device");
     Ok(match dtype {
@@ -93,6 +99,19 @@ fn run(peers: &HostGroup, tensor: Tensor<1>, call: Collective) -> Result<Tensor<
         DType::Flex32 => Tensor::<1>::from_data(data, (&device, DType::F32)).cast(dtype),
         _ => Tensor::from_data(data, (&device, dtype)),
     })
+}
+
+/// The root still holds a weight that it sends, and reading a shared tensor would copy it.
+#[cfg(feature = "flex")]
+fn broadcast_in_place(peers: &HostGroup, tensor: &Tensor<1>) -> Option<Result<()>> {
+    use burn::backend::{BackendTensor, DispatchTensorKind};
+    let DispatchTensorKind::Flex(BackendTensor::Float(tensor)) =
+        tensor.clone().into_dispatch().kind
+    else {
+        return None;
+    };
+    let values = tensor.as_slice::<f32>().filter(|it| !it.is_empty())?;
+    Some(peers.broadcast_own(values).map_err(Error::from))
 }
 
 /// Runs a collective on numbers in host memory. The result is flat if `data` is.

@@ -13,7 +13,7 @@ use crate::tensor::{cast, widened};
 use crate::{Collective, Error, Pending, ProcessGroup, ReduceOp, Result, Shard};
 
 /// Backward waits while more than this many bytes of gradients are on their way, besides the newest.
-const IN_FLIGHT_BYTES: usize = 4 << 20;
+const IN_FLIGHT_BYTES: usize = 2 << 20;
 
 /// Under [`Shard::Optimizer`], the weights that every rank has, by parameter and by whether they
 /// are in 16 bits. One that is on its way has no value yet.
@@ -100,6 +100,7 @@ impl Transfers {
     /// Fetches are waited for in the order in which they started.
     pub(super) fn wait(&mut self, Fetch(call, pending): Fetch) -> Result<Tensor<1>> {
         let fetched = pending.map(|it| self.waiting(|| it.wait())).transpose()?;
+        self.collect(usize::MAX)?;
         // An owner's own value costs no memory, unless it has to be cast.
         let fetched = fetched.filter(|_| call.is_narrow() || self.owned[call.param()].is_none());
         let weight = (self.kept(call).or(fetched)).or_else(|| self.own(call));
