@@ -2,8 +2,8 @@
 
     cargo build --release --example train && python3 benches/soak.py
 
-It needs Linux and nothing but Python. Flags that it does not know, such as --hook, go to the
-example. docs/recovery.md explains the figures.
+It needs Linux and nothing but Python. With --shard it runs the lm example instead. Flags that it
+does not know, such as --hook, go to the example. docs/recovery.md explains the figures.
 """
 
 import argparse
@@ -32,11 +32,11 @@ DEADLINE = 120.0
 
 NOTICED = re.compile(r"\[(\d+)\].*regrouping, because (.*)")
 GOES_ON = re.compile(r".*training goes on at step \d+ in a group of (\d+), after ([\d.]+) s")
-RESULT = re.compile(r"rank \d+/(\d+) accuracy=([\d.]+) weights=(\w+)")
+RESULT = re.compile(r"rank \d+/(\d+) (?:accuracy|step=\d+ loss)=([\d.]+) weights=(\w+)")
 
 
 class Job:
-    """The train example, which starts its own ranks and restarts those that die."""
+    """An example, which starts its own ranks and restarts those that die."""
 
     def __init__(self, command: list[str], folder: Path) -> None:
         folder.mkdir()
@@ -64,7 +64,7 @@ class Job:
             line = self.lines.get(timeout=DEADLINE)
         except queue.Empty:
             sys.exit("the job hangs")
-        return line or sys.exit("the job ended before the last kill: it failed, or needs --epochs")
+        return line or sys.exit("the job ended before the last kill: it failed, or is too short")
 
     def pids(self) -> dict[int, int]:
         """The launcher's children, by the rank that each was started as."""
@@ -97,21 +97,27 @@ class Job:
             time.sleep(0.05)
 
     def result(self) -> tuple[float, str]:
-        """The accuracy and the digest, which all ranks must share."""
+        """The accuracy or the loss, and the digest, which all ranks must share."""
         status = self.launcher.wait(timeout=30 * DEADLINE)
         results = RESULT.findall((self.folder / "stdout").read_text())
         if status != 0 or len(results) != RANKS or len(set(results)) != 1:
             sys.exit(f"the job ended with status {status} and the results {results}")
         return float(results[0][1]), results[0][2]
 
-    def check_files(self) -> None:
+    def check_files(self, is_sharded: bool) -> None:
         """No restart may have begun from nothing, or have left a stray file."""
         errors = (self.folder / "stderr").read_text()
-        if found := re.search(r".*(starts from the beginning|does not go on from).*", errors):
+        # A kill can leave a sharded checkpoint that lacks a shard, which is then set aside.
+        signs = "starts from the beginning" + ("" if is_sharded else "|does not go on from")
+        if found := re.search(f".*({signs}).*", errors):
             sys.exit(found[0])
         names = {name[len("ddp-") : -len(".msgpack")] for name, _ in self.checkpoints()}
         files = set(os.listdir(self.folder / "checkpoint")) - {"ddp-run", "ddp-lock"}
         strays = [file for file in files if Path(file).stem.partition("-")[2] not in names]
+        if is_sharded:
+            strays = [file for file in strays if not re.fullmatch(r"shards|earlier-\d+", file)]
+            shards = os.listdir(self.folder / "checkpoint/shards")
+            strays += shards if len(shards) > 2 * RANKS * len(names) else []
         if strays or len(names) > 3:
             sys.exit(f"the job left the checkpoints {names} and the stray files {strays}")
 
@@ -158,6 +164,10 @@ def strike(job: Job, first: int, may_kill_two: bool, rng: random.Random, tally: 
     causes, resumed_at = "", None
     while True:
         at, line = job.next_line()
+        if "every copy of" in line:
+            tally.kills["in all"] += len(victims)
+            tally.kills["that lost both copies of a share"] += len(victims)
+            return await_restart(job, pids, killed_at, tally)
         if notice := NOTICED.match(line):
             noticed.setdefault(int(notice[1]), at)
             causes += notice[2]
@@ -172,7 +182,7 @@ def strike(job: Job, first: int, may_kill_two: bool, rng: random.Random, tally: 
 
     tally.kills["in all"] += len(victims)
     tally.kills["of rank 0"] += first in victims
-    tally.kills["that broke a gradient all-reduce"] += "bucket" in causes
+    tally.kills["that broke a gradient all-reduce"] += "bucket" in causes or "gradient of" in causes
     tally.time("Kill to the last survivor's error", max(noticed.values()) - killed_at)
     tally.time("First error to training again", (resumed_at or at) - min(noticed.values()))
     tally.time("Kill to training on 4 ranks again", at - killed_at)
@@ -189,6 +199,13 @@ def restart_all(job: Job, rng: random.Random, tally: Tally) -> int:
     killed_at = time.monotonic()
     for rank in victims:
         os.kill(pids[rank], signal.SIGKILL)
+    tally.kills["in all"] += len(victims)
+    tally.kills["that restarted the whole job"] += len(victims)
+    return await_restart(job, pids, killed_at, tally)
+
+
+def await_restart(job: Job, pids: dict[int, int], killed_at: float, tally: Tally) -> int:
+    """Waits until none of `pids` is left and a new group has saved. Returns its rank 0."""
 
     def wait(what: str, has_happened: Callable[[], bool]) -> None:
         while not has_happened():
@@ -200,8 +217,6 @@ def restart_all(job: Job, rng: random.Random, tally: Tally) -> int:
     before = job.checkpoints()
     wait("saved again", lambda: bool(job.checkpoints() - before))
     tally.time("Whole-job restart to the next checkpoint", time.monotonic() - killed_at)
-    tally.kills["in all"] += len(victims)
-    tally.kills["that restarted the whole job"] += len(victims)
     while not job.lines.empty():
         job.next_line()
     return 0
@@ -210,13 +225,18 @@ def restart_all(job: Job, rng: random.Random, tally: Tally) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", default="target/release/examples/train")
+    parser.add_argument("--lm", default="target/release/examples/lm")
+    parser.add_argument("--shard", choices=["optimizer", "full"])
+    parser.add_argument("--steps", type=int, default=2000, help="of lm")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     args, more_flags = parser.parse_known_args()
     flags = {"ranks": RANKS, "min-ranks": MINIMUM, "max-restarts": 2 * args.kills}
-    flags |= {"epochs": args.epochs, "seed": args.seed, "checkpoint-every": 5}
-    command = [args.train, *(f"--{name}={value}" for name, value in flags.items()), *more_flags]
+    flags |= {"seed": args.seed, "checkpoint-every": 5}
+    flags |= {"shard": args.shard, "steps": args.steps} if args.shard else {"epochs": args.epochs}
+    program = args.lm if args.shard else args.train
+    command = [program, *(f"--{name}={value}" for name, value in flags.items()), *more_flags]
     rng, tally = random.Random(args.seed), Tally()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -229,22 +249,27 @@ def main() -> None:
                     first = restart_all(job, rng, tally)
                 else:
                     first = strike(job, first, left > 1, rng, tally)
-            last_epoch = len(list((job.folder / "train").iterdir()))
-            accuracy, digest = job.result()
-            job.check_files()
+            newest = max(job.checkpoints(), key=lambda it: int(re.sub(r"\D", "", it[0])))[0]
+            figure, digest = job.result()
+            job.check_files(bool(args.shard))
         with running(command, Path(folder, "undisturbed")) as job:
             expected, _ = job.result()
 
     for kind, count in sorted(tally.kills.items(), key=lambda item: -item[1]):
         print(f"Kills {kind}: {count}")
-    print(f"The last came in epoch {last_epoch} of {args.epochs}")
+    print(f"The last came at the checkpoint {Path(newest).stem.removeprefix('ddp-')}")
     for what, times in tally.seconds.items():
         median, worst = 1000 * statistics.median(times), 1000 * max(times)
         print(f"{what}, {len(times)} times: median {median:.0f} ms, worst {worst:.0f} ms")
     print(f"All {RANKS} ranks ended with the weights {digest}")
-    print(f"Accuracy {accuracy:.1%}, and undisturbed {expected:.1%}")
-    if round(abs(accuracy - expected), 4) > 0.01:
-        sys.exit("the accuracies are more than one point apart")
+    if args.shard:
+        print(f"Loss {figure:.4f}, and undisturbed {expected:.4f}")
+        if abs(figure / expected - 1) > 0.02:
+            sys.exit("the losses are more than 2% apart")
+    else:
+        print(f"Accuracy {figure:.1%}, and undisturbed {expected:.1%}")
+        if round(abs(figure - expected), 4) > 0.01:
+            sys.exit("the accuracies are more than one point apart")
 
 
 if __name__ == "__main__":

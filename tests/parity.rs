@@ -6,9 +6,9 @@ mod common;
 
 use burn::optim::SgdConfig;
 use burn::train::{Learner, SupervisedTraining};
-use burn_ddp::{Batch, Ddp, DdpConfig, Distributed, ProcessGroup};
+use burn_ddp::{Batch, Ddp, DdpConfig, Distributed, ProcessGroup, Shard, Trainer};
 
-use common::models::{Classifier, Kind, loader};
+use common::models::{Classifier, Kind, examples, loader};
 use common::{
     Job, Values, assert_close, device, gradients, magnitude, on_processes, unanimous, weights,
 };
@@ -58,10 +58,12 @@ fn without_key_bias(mut gradients: Values) -> Values {
     gradients
 }
 
+/// Each rank's batch has another size.
+fn items(step: usize, rank: usize) -> Vec<usize> {
+    Vec::from_iter((0..=rank).map(|item| 100 * step + 10 * rank + item))
+}
+
 fn custom_loop(kind: Kind, ranks: usize) {
-    let items = |step: usize, rank: usize| {
-        Vec::from_iter((0..=rank).map(|item| 100 * step + 10 * rank + item))
-    };
     let (first, last) = unanimous(on_processes(ranks, |group| {
         let (mut ddp, mut model) = Ddp::new(&group, replica(kind, &group), config()).unwrap();
         let (mut optim, mut first) = (SgdConfig::new().init(), None);
@@ -106,6 +108,31 @@ fn learner(kind: Kind, ranks: usize) {
     let items =
         |step: usize, rank: usize| vec![2 * (STEPS * rank + step), 2 * (STEPS * rank + step) + 1];
     assert_close(&last, &one_process(kind, ranks, items).1, WEIGHT_TOLERANCE);
+}
+
+fn sharded(kind: Kind, shard: Shard) {
+    let last = unanimous(on_processes(3, |group| {
+        let config = config().with_shard(shard).with_min_shard_bytes(64);
+        let (model, optim) = (replica(kind, &group), SgdConfig::new().init());
+        let mut trainer = Trainer::new(&group, model, optim, config).unwrap();
+        for step in 0..STEPS {
+            let own = items(step, group.rank());
+            let batch = Batch::new(examples(&own, &group.device().autodiff()), own.len() as f64);
+            (trainer.step(RATE, [batch], |model, own| model.classify(own).loss)).unwrap();
+        }
+        weights(&trainer.gather().unwrap())
+    }));
+    assert_close(&last, &one_process(kind, 3, items).1, WEIGHT_TOLERANCE);
+}
+
+#[test]
+fn cnn_with_a_sharded_optimizer() {
+    sharded(Kind::Cnn, Shard::Optimizer);
+}
+
+#[test]
+fn mlp_fully_sharded() {
+    sharded(Kind::Mlp, Shard::Full);
 }
 
 macro_rules! cases {

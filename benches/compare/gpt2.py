@@ -3,7 +3,7 @@
     python benches/compare/gpt2.py target/release/examples/lm
 
 It needs PyTorch and transformers, and downloads the model from Hugging Face. It fails unless the
-two losses agree to 1e-3 at each step. PyTorch's side runs transformers' own GPT-2.
+losses agree to 1e-3 at each step, with `--shard full` too. PyTorch's side runs transformers' GPT-2.
 """
 
 import argparse
@@ -101,10 +101,10 @@ def write_tokens(path: Path) -> None:
     path.write_bytes(b"".join(token.to_bytes(2, "little") for token in ids))
 
 
-def ours(program: str, tokens: Path, out: Path) -> list[Step]:
+def ours(program: str, tokens: Path, out: Path, shard: str) -> list[Step]:
     weights = hub.hf_hub_download(MODEL, "model.safetensors")
     flags = dict(ranks=RANKS, steps=STEPS, batch=BATCH, context=CONTEXT, rate=RATE)
-    command = [program, f"--init={weights}", f"--tokens={tokens}", f"--out={out}"]
+    command = [program, f"--init={weights}", f"--tokens={tokens}", f"--out={out}", "--shard", shard]
     command += [f"--{name}={value}" for name, value in flags.items()]
     settings = ["env", "BURN_DDP_LOG_INTERVAL=1ms", "RAYON_NUM_THREADS=1"]
     return [
@@ -123,23 +123,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens")
         write_tokens(tokens)
-        burn = ours(program, tokens, Path(folder, "out"))
+        burn, sharded = (ours(program, tokens, Path(folder, it), it) for it in ("none", "full"))
         pytorch = on_this_host(["env", f"GPT2_TOKENS={tokens}", sys.executable, __file__, program])
-    if not len(burn) == len(pytorch) == STEPS:
-        sys.exit(f"expected {STEPS} steps, but got {len(burn)} and {len(pytorch)}")
+    if not len(burn) == len(sharded) == len(pytorch) == STEPS:
+        sys.exit(f"expected {STEPS} steps, but got {len(burn)}, {len(sharded)} and {len(pytorch)}")
 
     print("| Step | Our loss | PyTorch's | Our gradient norm | PyTorch's |\n|---|---|---|---|---|")
     for step, pair in enumerate(zip(burn, pytorch, strict=True), 1):
         cells = [f"{side[name]:.4f}" for name in ("loss", "norm") for side in pair]
         print(f"| {step} | {' | '.join(cells)} |")
-    for name, steps in [("burn-ddp", burn), (f"PyTorch {torch.__version__}", pytorch)]:
+    others = {"--shard full": sharded, f"PyTorch {torch.__version__}": pytorch}
+    for name, steps in ({"burn-ddp": burn} | others).items():
         times = [step["seconds"] for step in steps[2:]]
         spread = f"{min(times):.2f} to {max(times):.2f}"
         print(f"{name}: {statistics.median(times):.2f} s a step ({spread})")
-    gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(burn, pytorch, strict=True)]
-    print(f"The losses differ by at most {max(gaps):.5f}.")
-    if not all(gap <= TOLERANCE for gap in gaps):
-        sys.exit(f"that is more than {TOLERANCE}")
+    for name, steps in others.items():
+        gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(burn, steps, strict=True)]
+        print(f"The losses with {name} differ by at most {max(gaps):.5f}.")
+        if not all(gap <= TOLERANCE for gap in gaps):
+            sys.exit(f"that is more than {TOLERANCE}")
 
 
 if __name__ == "__main__":

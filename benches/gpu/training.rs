@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use burn::optim::SgdConfig;
 use burn::prelude::*;
-use burn_ddp::{Ddp, DdpConfig, ProcessGroup};
+use burn_ddp::{Batch, Ddp, DdpConfig, ProcessGroup, Shard, Trainer};
 
-use crate::common::models::{Classifier, Kind};
+use crate::common::models::{Classifier, Kind, examples};
 use crate::common::{Values, weights};
 use crate::{Result, say};
 
@@ -63,6 +63,19 @@ pub fn parity(group: &ProcessGroup) -> Result {
         }
         ddp.check_replicas(&mut model)?;
         compare(group, kind, &weights(&model), &[group.world_size(); STEPS])?;
+    }
+    for shard in [Shard::Optimizer, Shard::Full] {
+        let device = group.device().autodiff();
+        let model = Classifier::new(Kind::Mlp, 0, &device);
+        let config = DdpConfig::new().with_shard(shard).with_min_shard_bytes(64);
+        let mut trainer = Trainer::new(group, model, SgdConfig::new().init(), config)?;
+        for step in 0..STEPS {
+            let batch = Batch::new(examples(&items(step, group.rank()), &device), 1.0);
+            trainer.step(RATE, [batch], |it, batch| it.classify(batch).loss)?;
+        }
+        say(group, format!("with the sharding `{shard}`:"));
+        let found = weights(&trainer.gather()?);
+        compare(group, Kind::Mlp, &found, &[group.world_size(); STEPS])?;
     }
     Ok(group.barrier()?)
 }

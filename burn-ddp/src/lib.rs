@@ -2,6 +2,7 @@
 //!
 //! Every process (a *rank*) holds a replica of the model and trains on its own share of the data.
 //! Gradients are averaged while backward still runs, so the replicas stay identical.
+//! A [`Trainer`] shards a model that does not fit on one device.
 //!
 //! With Burn's Learner, add [`Distributed::distributed`] before `launch`. With a loop of your own,
 //! put forward and backward inside [`Ddp::step`]:
