@@ -20,7 +20,7 @@ pub enum Error {
     /// A replica no longer equals the others.
     #[error(
         "`{path}` on rank {rank} has drifted from rank {reference}'s by step {step}: give every \
-         rank the same optimizer and learning rate, and make gradients only inside `Ddp::step`"
+         rank the same optimizer and learning rate, and make gradients only inside a step"
     )]
     #[non_exhaustive]
     Drift {
@@ -64,7 +64,9 @@ pub enum Error {
 
     /// A process is joining the job. Every rank gets this error from the same step, and passes
     /// it to [`Ddp::recover`](crate::Ddp::recover).
-    #[error("a process is joining the job: pass this error to `Ddp::recover`")]
+    #[error(
+        "a process is joining the job: pass this error to `Ddp::recover` or `Trainer::recover`"
+    )]
     Joining,
 
     /// A batch could not be loaded.

@@ -13,7 +13,7 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::prelude::*;
 use burn::tensor::activation::softmax;
-use burn_ddp::{GroupConfig, Launch, LaunchError, Placement, ProcessGroup, Trainer};
+use burn_ddp::{GroupConfig, Launch, LaunchError, Placement, ProcessGroup, Shard, Trainer};
 use clap::Parser;
 
 use args::Args;
@@ -49,8 +49,13 @@ fn run(args: &Args) -> Outcome {
     device.seed(args.seed);
     let config = pretrained.as_ref().map_or(byte_model(args), |it| it.config);
     // Burn makes each weight when it is first read, so the whole model does not exist yet.
-    let mut trainer = training::trainer(args, &group, config.init(&device))?;
-    if let Some(pretrained) = &pretrained {
+    let mut model = config.init(&device);
+    // A job gets past the loss of a rank in this load, and not in the one below.
+    if let Some(pretrained) = pretrained.as_ref().filter(|_| args.shard == Shard::None) {
+        model = pretrained.load_into(model)?;
+    }
+    let mut trainer = training::trainer(args, &group, model)?;
+    if let Some(pretrained) = pretrained.as_ref().filter(|_| args.shard != Shard::None) {
         trainer.modify(|model| pretrained.load_into(model))?;
     }
     let mut training = Training::new(args, &group, trainer, train)?;

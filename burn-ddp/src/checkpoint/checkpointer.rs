@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use burn_ddp_gloo::internal::report_outcome;
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Keep, Manifest, ShardFiles, Staging, prune};
+use super::disk::{Keep, Manifest, Origin, ShardFiles, Staging, folder_id, prune};
 use super::parts::{HOOKS, Parts, Record, Saveable};
 use super::sharded::{OwnShard, Receipt, prune_all};
 use super::writer::Writer;
@@ -51,6 +51,7 @@ impl Checkpointer {
             keep: Keep {
                 newest,
                 names: Default::default(),
+                incomplete: 0..0,
             },
             writer: Writer::new(folder),
             tally: Tally::default(),
@@ -105,6 +106,7 @@ impl Checkpointer {
                 "save between two steps, and not after `accumulate`".into(),
             ));
         };
+        (state.shards()).map_or(Ok(()), |it| it.ensure_shared_out())?;
         group.queue().synchronize()?;
         // Before any rank can write, all have counted it. So none reuses its number after a failure.
         self.tally.begun += 1;
@@ -156,11 +158,20 @@ impl Checkpointer {
         run: &Run,
         name: &str,
     ) -> Result<(OwnShard, Vec<ShardFiles>)> {
-        let (mut own, all) = OwnShard::copy(shards, run, self.tally.begun)?;
-        // A manifest may go ahead of its shards only if another whole checkpoint stays.
-        if (self.tally.newest.as_ref()).is_none_or(|(_, newest)| newest == name) {
-            let written = own.write(self.writer.folder());
-            agree(shards.group.host(), "shards written", written)?;
+        let (peers, folder) = (shards.group.host(), self.writer.folder());
+        let look = || Ok((folder_id(folder)?, Manifest::exists(folder, name)));
+        let own = (peers.rank() == 0).then(look).transpose();
+        let first = agree(peers, "folder of a checkpoint", own)?.swap_remove(0);
+        let (id, replaces) = first.unwrap_or_default();
+        let origin = Origin {
+            run: run.id,
+            serial: self.tally.begun,
+            folder: id,
+        };
+        let (mut own, all) = OwnShard::copy(shards, origin)?;
+        // A manifest may go ahead of its shards only if that puts no whole checkpoint at risk.
+        if replaces || self.tally.newest.is_none() {
+            agree(peers, "shards written", own.write(folder))?;
         }
         Ok((own, all))
     }
@@ -210,7 +221,7 @@ impl Checkpointer {
         &mut self.writer
     }
 
-    /// Settles, and returns every rank's `flag`.
+    /// Settles, and returns every rank's `flag`. Once a sharded checkpoint is whole, it also prunes.
     fn exchange(&mut self, group: &ProcessGroup, flag: bool) -> Result<Vec<bool>> {
         let peers = group.host();
         match (self.writer.wait(peers.collective_timeout()), self.writers) {
@@ -227,9 +238,11 @@ impl Checkpointer {
         let (tallies, flags): (Vec<Tally>, _) = all.into_iter().unzip();
         let receipts = Vec::from_iter(tallies.iter().filter_map(|it| it.receipt.clone()));
         let whole = Receipt::whole(&receipts);
-        whole
-            .iter()
-            .for_each(|it| self.tally.note_whole(it.clone()));
+        if let Some(label) = &whole {
+            let before = tallies.iter().filter_map(|it| Some(it.newest.as_ref()?.0));
+            self.keep.incomplete = before.max().map_or(0..0, |it| it + 1..label.0);
+            self.tally.note_whole(label.clone());
+        }
         self.tally.receipt = None;
         for other in tallies {
             self.tally.begun = self.tally.begun.max(other.begun);

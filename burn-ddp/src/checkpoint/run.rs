@@ -73,10 +73,6 @@ impl Run {
 
     /// Whether the checkpoint with this `serial` number in `run` is one of this run's.
     pub(super) fn owns(&self, run: &Self, serial: u64) -> bool {
-        self.owns_by_id(run.id, serial)
-    }
-
-    pub(super) fn owns_by_id(&self, id: u64, serial: u64) -> bool {
-        id == self.id || self.earlier.get(&id).copied().flatten() >= Some(serial)
+        run.id == self.id || self.earlier.get(&run.id).copied().flatten() >= Some(serial)
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Keep, ShardFiles, prune, sweep};
+use super::disk::{Keep, Origin, ShardFiles, Sweep};
 use super::parts::{Parts, save_owned};
 use super::{Run, agree};
 use crate::strategy::sharded::Shards;
@@ -28,11 +28,11 @@ pub(super) struct Receipt {
 
 impl OwnShard {
     /// Also returns all ranks' files. Every rank makes this call.
-    pub(super) fn copy(shards: &Shards, run: &Run, serial: u64) -> Result<(Self, Vec<ShardFiles>)> {
+    pub(super) fn copy(shards: &Shards, origin: Origin) -> Result<(Self, Vec<ShardFiles>)> {
         let (peers, mut parts) = (shards.group.host(), Parts::default());
         let mut owned = shards.first_owned();
         let copied = owned.try_for_each(|(index, _)| save_owned(shards, index, &mut parts));
-        let describe = || ShardFiles::new((run, serial, peers.rank()), &parts);
+        let describe = || ShardFiles::new(origin, peers.rank(), &parts);
         let own = copied.and_then(|()| (!parts.0.is_empty()).then(describe).transpose());
         let all = agree(peers, "shards of a checkpoint", own)?;
         let own = Self(all[peers.rank()].clone().map(|files| (files, parts)));
@@ -60,9 +60,8 @@ pub(super) fn prune_all(
     (run, serial): (&Run, u64),
     keep: &Keep,
 ) -> Result<()> {
-    let pruned = || prune(folder, run, serial, keep).and_then(|()| ShardFiles::in_use(folder));
-    let own = (peers.rank() == 0).then(pruned).transpose();
-    let in_use = agree(peers, "checkpoints pruned", own)?.swap_remove(0);
-    let swept = sweep(folder, (run, serial), &in_use.unwrap_or_default());
+    let own = (peers.rank() == 0).then(|| Sweep::after_pruning(folder, (run, serial), keep));
+    let sweep = agree(peers, "checkpoints pruned", own.transpose())?.swap_remove(0);
+    let swept = sweep.unwrap_or_default().apply(folder, (run, serial));
     agree(peers, "shards pruned", swept).map(drop)
 }

@@ -87,6 +87,7 @@ impl ProcessGroup {
             let message = format!("rank {} cannot gather a tensor of rank 0", self.rank());
             return self.report(Err(Error::Usage(message)));
         };
+        self.align();
         let peers = self.host().labelled(format!("rows of shape {rest:?}"));
         let rows = peers.all_gather(&[if count { rows as u64 } else { 0 }])?;
         Ok(rows.into_iter().map(|rows| rows as usize).collect())
@@ -101,6 +102,7 @@ impl ProcessGroup {
     ) -> Result<Tensor<D, K>> {
         let label = format!("tensor of shape {}", tensor.shape());
         let (device, dtype) = (tensor.device(), tensor.dtype());
+        self.align();
         self.report((|| {
             if let Some(float) = as_float(&tensor) {
                 drop(tensor);

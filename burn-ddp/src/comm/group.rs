@@ -8,7 +8,7 @@ use burn::prelude::*;
 
 use super::queue::{Queue, QueueLog};
 use super::{Placement, Transport, cores, transport};
-use crate::support::warn;
+use crate::support::{mix, warn};
 use crate::{HostGroup, Result};
 
 /// The ranks of a job. Clones are handles on the same group.
@@ -25,7 +25,8 @@ pub struct ProcessGroup {
 
 /// What the clones of a group have in common.
 pub(super) struct Shared {
-    is_subgroup: bool,
+    /// For a sub-group, a hash of its ranks, and of those of the groups that it was made from.
+    members: Option<u64>,
     joining: AtomicBool,
     pub(super) queue: QueueLog,
     detach_warning: Once,
@@ -48,18 +49,18 @@ impl ProcessGroup {
         })?;
         let transport = transport::connect(&peers, &device, placement.transport)?;
         cores::divide(&peers);
-        Ok(Self::assemble(peers, transport, device, false))
+        Ok(Self::assemble(peers, transport, device, None))
     }
 
     fn assemble(
         peers: HostGroup,
         transport: Arc<dyn Transport>,
         device: Device,
-        is_subgroup: bool,
+        members: Option<u64>,
     ) -> Self {
         let shared = Shared {
-            is_subgroup,
-            joining: AtomicBool::new(!is_subgroup && peers.joined_late()),
+            members,
+            joining: AtomicBool::new(members.is_none() && peers.joined_late()),
             queue: QueueLog::default(),
             detach_warning: Once::new(),
         };
@@ -125,7 +126,12 @@ impl ProcessGroup {
     }
 
     pub(crate) fn is_subgroup(&self) -> bool {
-        self.shared.is_subgroup
+        self.shared.members.is_some()
+    }
+
+    /// A number that its ranks share, and that a group of other ranks does not have.
+    pub(crate) fn identity(&self) -> u64 {
+        self.shared.members.unwrap_or(0)
     }
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
@@ -156,11 +162,13 @@ impl ProcessGroup {
             return Ok(None);
         };
         let transport = self.transport.subgroup(&members)?;
+        let ranks = ranks.iter().map(|&rank| rank as u64);
+        let hash = mix(&Vec::from_iter(ranks.chain([self.identity()])));
         Ok(Some(Self::assemble(
             members,
             transport,
             self.device(),
-            true,
+            Some(hash),
         )))
     }
 

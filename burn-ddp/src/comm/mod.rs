@@ -1,5 +1,6 @@
 //! The ranks of a job, and how values travel between them. It knows nothing of training.
 
+mod alignment;
 mod collectives;
 mod cores;
 mod group;
@@ -10,6 +11,7 @@ mod queue;
 mod transport;
 mod values;
 
+pub(crate) use alignment::Align;
 pub(crate) use collectives::{take_rows, with_rows};
 pub(crate) use cores::size_thread_pool;
 pub use group::ProcessGroup;

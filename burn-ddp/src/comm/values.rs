@@ -76,6 +76,7 @@ impl ProcessGroup {
     }
 
     fn peers(&self, label: &str) -> Result<HostGroup> {
+        self.align();
         match self.is_joining() {
             true => Err(Error::Joining),
             false => Ok(self.host().labelled(label)),

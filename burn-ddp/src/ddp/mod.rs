@@ -226,7 +226,7 @@ impl Ddp {
         state: &mut [&mut dyn TrainingState],
     ) -> Result<()> {
         let misuse = match (&self.checkpointer, config.keep) {
-            (Some(_), _) => Some("call `Ddp::resume` only once"),
+            (Some(_), _) => Some("call `Ddp::resume` or `Trainer::resume` only once"),
             (_, 0) => Some("`with_keep` needs at least one checkpoint"),
             _ => None,
         };
@@ -300,7 +300,8 @@ impl Ddp {
         let (stepper, names, model) = (&self.stepper, &*self.names, &mut model.clone());
         let name = name_of_step(self.steps());
         let result = stepper.ensure_started().and_then(|()| {
-            let advice = "call `Ddp::resume` before the first step, to say where checkpoints go";
+            let advice = "call `Ddp::resume` or `Trainer::resume` before the first step, to say \
+                          where checkpoints go";
             let checkpointer = (self.checkpointer.as_mut()).ok_or(Error::Usage(advice.into()))?;
             let state = &mut CustomLoop {
                 model,

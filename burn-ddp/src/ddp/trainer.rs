@@ -11,6 +11,7 @@ use crate::checkpoint::export;
 use crate::checkpoint::parts::Record;
 use crate::comm::{on_any_rank, size_thread_pool};
 use crate::params::{Model, Skeleton, retie};
+use crate::step::ActiveMicroBatch;
 use crate::strategy::sharded::{self, StepSettings};
 use crate::{
     Batch, CheckpointConfig, CurrentBatch, Ddp, DdpConfig, Error, ProcessGroup, Result, Shard,
@@ -38,10 +39,11 @@ use crate::{
 /// ```
 ///
 /// The model that a closure gets is good only inside it. There `Param::val` fetches a sharded
-/// weight, and any other way to its tensor gives NaN.
+/// weight, and any other way to its values is an error.
 pub struct Trainer<M> {
     pub(crate) ddp: Ddp,
-    /// `None` while an optimizer has it, which can then work in place.
+    /// `None` while an optimizer has it, which can then work in place, and after a failure that
+    /// may have left it half changed.
     pub(crate) module: Option<M>,
     /// It has the state of what every rank holds.
     pub(crate) optimizer: ModuleOptimizer,
@@ -51,7 +53,7 @@ impl<M: Module> Trainer<M> {
     /// Like [`Ddp::new`], and each rank keeps only its share. Burn makes a model's tensors when
     /// they are first read, so pass one straight from `init`, and it never exists whole.
     ///
-    /// A sharded job that loses a rank in this call, or in [`modify`](Self::modify), fails.
+    /// A sharded job that loses a rank in this call fails.
     pub fn new(
         group: &ProcessGroup,
         model: M,
@@ -87,29 +89,44 @@ impl<M: Module> Trainer<M> {
     /// Has `change` load weights, with any of Burn's records or stores, or freeze, unfreeze or
     /// `apply_lora`. A sharded weight has no values there, and one that is loaded goes straight to
     /// its owners. Every rank must make the same change, from the same file.
+    ///
+    /// Parameters keep their ids, and so their optimizer's groups and state. If a rank is lost in
+    /// this call, the trainer cannot be used any more.
     pub fn modify<E: fmt::Display>(
         &mut self,
         change: impl FnOnce(M) -> Result<M, E>,
     ) -> Result<()> {
         let change = |module| change(module).map_err(|error| Error::State(error.to_string()));
-        let (
-            module,
-            Ddp {
-                stepper, shards, ..
-            },
-        ) = (self.skeleton()?.module, &mut self.ddp);
+        let (module, group) = (self.skeleton()?.module, self.ddp.stepper.group.clone());
+        let Ddp {
+            stepper,
+            shards,
+            names,
+            ..
+        } = &mut self.ddp;
         // A joiner gets the job's values later.
-        let (group, is_alone) = (stepper.group.clone(), stepper.ensure_started().is_err());
-        let module = group.report(sharded::modify(shards, (module, is_alone), change))?;
-        let mut skeleton = shards.skeleton(module);
-        self.module = Some(skeleton.module.clone());
-        if stepper.config.broadcast_at_start && !is_alone {
-            skeleton = group.broadcast_module(skeleton, 0)?;
-            stepper.buffers.mark_synced(&Model::new(&mut skeleton))?;
-        }
-        self.ddp.names.update(&skeleton);
-        self.module = Some(skeleton.module);
-        Ok(())
+        let is_joining = stepper.ensure_started().is_err();
+        let result = sharded::modify(shards, (module, is_joining), change).and_then(|module| {
+            let mut skeleton = shards.skeleton(module);
+            self.module = None;
+            if stepper.config.broadcast_at_start && !is_joining {
+                skeleton = group.broadcast_module(skeleton, 0)?;
+                stepper.buffers.mark_synced(&Model::new(&mut skeleton))?;
+            }
+            names.update(&skeleton);
+            self.module = Some(skeleton.module);
+            Ok(())
+        });
+        group.report(result).map_err(|error| match error {
+            // Some ranks may have made the change, so a recovery could mix two models.
+            Error::Group(_) | Error::Transport(_) => {
+                self.module = None;
+                Error::State(format!(
+                    "`Trainer::modify` cannot be recovered from: {error}"
+                ))
+            }
+            other => other,
+        })
     }
 
     /// Takes one optimizer step at the learning `rate`. `loss` runs forward on each of this rank's
@@ -125,13 +142,23 @@ impl<M: Module> Trainer<M> {
         mut loss: impl FnMut(&M, T) -> Tensor<1>,
     ) -> Result<Vec<(Tensor<1>, f64)>> {
         let (rate, mut losses) = (rate.into(), Vec::new());
+        let (group, is_sharded) = (self.ddp.stepper.group.clone(), self.ddp.shards.is_on());
         let mut body = |module: &M, (item, weight)| {
             let loss = CurrentBatch::during(weight, || loss(module, item));
             losses.extend((weight > 0.0).then(|| (loss.clone().without_autodiff(), weight)));
-            match loss.is_autodiff() && !loss.is_tracked() {
-                true => GradientsParams::new(),
-                false => backward(&loss, module),
-            }
+            let active = ActiveMicroBatch::find(&group);
+            let misuse = if is_sharded && active.as_ref().is_some_and(|it| it.has_run_backward()) {
+                sharded::second_backward(&group)
+            } else if !loss.is_autodiff() {
+                let advice = "the loss has no autodiff: make the model on `device.autodiff()`";
+                Error::Usage(advice.into())
+            } else if loss.is_tracked() {
+                return backward(&loss, module);
+            } else {
+                return GradientsParams::new();
+            };
+            active.expect("the stepper runs this closure").fail(misuse);
+            GradientsParams::new()
         };
         let batches = batches.into_iter().map(|batch| {
             let weight = batch.weight();
@@ -235,15 +262,14 @@ impl<M: Module> Trainer<M> {
 
     fn skeleton(&self) -> Result<Skeleton<M>> {
         let lost =
-            || Error::Usage("this `Trainer` lost its model in a panic: make a new one".into());
+            || Error::Usage("this `Trainer` lost its model in a failure: make a new one".into());
         Ok((self.ddp.shards).skeleton(self.module.clone().ok_or_else(lost)?))
     }
 
     fn started(&self) -> Result<Skeleton<M>> {
-        self.ddp
-            .stepper
-            .ensure_started()
-            .and_then(|()| self.skeleton())
+        self.ddp.stepper.ensure_started()?;
+        (self.ddp.stepper.group).report(self.ddp.shards.ensure_shared_out())?;
+        self.skeleton()
     }
 
     fn with_skeleton<T>(

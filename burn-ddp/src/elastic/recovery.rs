@@ -51,6 +51,8 @@ struct Report {
     joined_late: bool,
     /// The error, if it was that the ranks made different calls.
     call_mismatch: Option<String>,
+    /// How many joiners there were when it failed.
+    joiners: usize,
 }
 
 /// Whether a new generation may get past `error`.
@@ -150,7 +152,11 @@ fn catch_up(own: &mut Survivor, cause: &Error) -> Result<()> {
     };
     let stepper = &mut *own.stepper;
     stepper.joiners = Joiners::new(&group, reports.iter().map(|it| it.joined_late), steps);
-    if let Some(mismatch) = reports.iter().find_map(|it| it.call_mismatch.clone()) {
+    // A joiner that made the odd call outside its loop has already left with the error.
+    let is_member = |it: &&Report| it.joined_late && it.milestone != Milestone::Joining;
+    let stayed = reports.iter().filter(is_member).count();
+    let mismatch = reports.iter().find_map(|it| it.call_mismatch.clone());
+    if let Some(mismatch) = mismatch.filter(|_| reports.iter().all(|it| it.joiners <= stayed)) {
         return blame_a_joiner(stepper, own.failed_call).and(Err(Error::Mismatch(mismatch)));
     }
 
@@ -219,6 +225,7 @@ impl Report {
             run,
             terms: own.state.terms(),
             joined_late: group.host().joined_late(),
+            joiners: own.stepper.joiners.count(),
             call_mismatch: is_call_mismatch(cause).then(|| cause.to_string()),
         })
     }

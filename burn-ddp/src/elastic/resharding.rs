@@ -25,10 +25,10 @@ pub(super) fn share_out(shards: &mut Shards, steps: u64, leader: usize) -> Resul
     let mut lost = (0..params.len()).filter(|&index| holders(index).is_empty());
     if let Some(first) = lost.next() {
         return Err(Error::State(format!(
-            "every copy of `{}` and of {} more sharded parameters was lost after step {steps}: \
-             start the job again, to resume from its last checkpoint",
+            "every copy of `{}` was lost after step {steps} (lost parameters: {}): start \
+             the job again, to resume from its last checkpoint",
             params[first].path(),
-            lost.count()
+            lost.count() + 1
         )));
     }
 

@@ -201,12 +201,16 @@ impl<M: LearnerModel> DistributedTraining<M> {
     /// Like [`launch`](Self::launch), for the model and the optimizer of a `trainer`, which may be
     /// sharded. It must have the group and the settings that `distributed` was given. The result's
     /// `model` is the trainer.
+    ///
+    /// # Panics
+    ///
+    /// If an earlier failure has left the trainer without a model.
     pub fn launch_trainer(
         mut self,
         mut trainer: Trainer<M>,
         scheduler: impl Into<ModuleLrScheduler>,
     ) -> LearningResult<Trainer<M>> {
-        let module = (trainer.module.take()).expect("this `Trainer` lost its model in a panic");
+        let module = (trainer.module.take()).expect("this `Trainer` lost its model in a failure");
         let learner = Learner::new(module, trainer.optimizer.clone(), scheduler);
         let trainer = Arc::new(Mutex::new(trainer));
         self.settings.trainer = Some(trainer.clone());

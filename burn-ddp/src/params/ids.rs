@@ -3,7 +3,7 @@
 //! We leave them alone, because an optimizer or a schedule may already have groups chosen by them.
 //! State that moves between processes is matched by path instead.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId, Parameter};
 use burn::prelude::*;
@@ -46,6 +46,22 @@ pub fn with_stable_ids<M: Module>(module: M, name: &str) -> M {
         let hash = blake3::hash(format!("{name}/{path}").as_bytes());
         // Tied parameters go on sharing one id.
         ids.entry(id).or_insert(short_hash(hash).into());
+    }
+    replace_ids(module, &ids)
+}
+
+/// Gives each parameter the id that its path had `before`, since a record brings its own. One of
+/// another shape is a new parameter, and no two come to share an id.
+pub(crate) fn restore_ids<M: Module>(module: M, before: &[Listed]) -> M {
+    let before = HashMap::<_, _>::from_iter(before.iter().map(|it| (&it.path, it)));
+    let (now, mut ids) = (list(&module), HashMap::new());
+    let mut taken = HashSet::<_>::from_iter(now.iter().map(|it| it.id));
+    let known = HashSet::<_>::from_iter(before.values().map(|it| it.id));
+    for new in now.iter().filter(|it| !known.contains(&it.id)) {
+        let old = before.get(&new.path).filter(|it| it.shape == new.shape);
+        if let Some(old) = old.filter(|it| !ids.contains_key(&new.id) && taken.insert(it.id)) {
+            ids.insert(new.id, old.id);
+        }
     }
     replace_ids(module, &ids)
 }

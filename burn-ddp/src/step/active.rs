@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use burn::module::ParamId;
 use burn::prelude::*;
@@ -34,7 +34,6 @@ pub(crate) struct ActiveMicroBatch {
     is_last: bool,
     groups_to_check: Mutex<Vec<ProcessGroup>>,
     synced_buffers: Mutex<HashSet<ParamId>>,
-    before_a_collective: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl ActiveMicroBatch {
@@ -66,7 +65,6 @@ impl ActiveMicroBatch {
             is_last,
             groups_to_check: Mutex::default(),
             synced_buffers: Mutex::default(),
-            before_a_collective: OnceLock::new(),
         });
         *lock(&ON_GROUP.get_or(group, Mutex::default)) = Arc::downgrade(&active);
         ON_THIS_THREAD.set(Arc::downgrade(&active));
@@ -106,14 +104,13 @@ impl ActiveMicroBatch {
         &self.taps
     }
 
-    /// Has `align` run before each differentiable collective, in forward and in backward.
-    pub(crate) fn align_collectives(&self, align: impl Fn() + Send + Sync + 'static) {
-        self.before_a_collective.get_or_init(|| Box::new(align));
+    /// Notes the end of a backward, which may have met none of the step's own taps.
+    pub(crate) fn note_backward(&self) {
+        self.taps.with_listener(|it, _| it.has_run_backward = true);
     }
 
-    /// Brings the ranks to one place in their calls, where they may have got ahead of each other.
-    pub(super) fn align(&self) {
-        self.before_a_collective.get().inspect(|align| align());
+    pub(crate) fn has_run_backward(&self) -> bool {
+        self.taps.with_listener(|it, _| it.has_run_backward)
     }
 
     /// Makes the step fail with `error`, unless it has failed already.

@@ -1,7 +1,5 @@
 //! The calls on a [`ProcessGroup`] that depend on the step under way.
 
-use std::sync::{Arc, Weak};
-
 use burn::prelude::*;
 
 use super::ActiveMicroBatch;
@@ -16,6 +14,7 @@ impl ProcessGroup {
     /// Waits until every rank has made this call, and its GPU has run the collectives of the steps
     /// before it. So a rank may exit right afterwards.
     pub fn barrier(&self) -> Result<()> {
+        self.align();
         if ActiveMicroBatch::find(self).is_none() {
             self.queue().synchronize()?;
         }
@@ -32,7 +31,7 @@ impl ProcessGroup {
         let (shape, device) = (tensor.shape(), tensor.device());
         let active = ActiveMicroBatch::find(self);
         let weight = active.as_ref().map_or(1.0, |active| active.weight);
-        active.iter().for_each(|active| active.align());
+        self.align();
         let input = flatten(tensor);
         let label = format!("differentiable sum of shape {shape}");
 
@@ -48,15 +47,13 @@ impl ProcessGroup {
             return Ok(output);
         };
 
-        let (group, step) = (self.clone(), active.as_ref().map(Arc::downgrade));
+        let group = self.clone();
         let backward = move |own: Tensor<1>, number, in_step: Option<(&mut _, &mut Backward)>| {
             // With the number, ranks that reach two of one shape in different orders get an error.
             let label = format!("gradient of {label}, number {number} of its step");
             let (unknown, dtype) = (own.zeros_like().add_scalar(f32::NAN), own.dtype());
             let is_in_step = in_step.is_some();
-            step.iter()
-                .flat_map(Weak::upgrade)
-                .for_each(|it| it.align());
+            group.align();
             // The step will multiply this rank's gradients by `weight`, so that is divided out.
             let sum = || {
                 let wide = own.cast(widened(dtype));
@@ -88,7 +85,6 @@ impl ProcessGroup {
     ) -> Result<Vec<Tensor<D>>> {
         let shape = tensor.shape();
         let active = ActiveMicroBatch::find(self);
-        active.iter().for_each(|active| active.align());
         let has_data = active.is_none_or(|active| active.weight > 0.0);
         let rows = self.gather_rows(&shape, has_data)?;
         let start = |rank: usize| rows[..rank].iter().sum::<usize>();

@@ -7,7 +7,7 @@ use super::{LossScale, Phase, ShardedGradients, Stepper, inspection};
 use crate::params::Model;
 use crate::{Error, Result, StepStatistics};
 
-/// Every rank makes this call. After an error, the step has changed nothing that a roll-back leaves.
+/// Every rank makes this call. After an error, a roll-back undoes the whole step.
 pub(super) fn commit<M: Module>(
     stepper: &mut Stepper,
     model: &mut Model<M>,

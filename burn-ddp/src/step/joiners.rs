@@ -32,6 +32,10 @@ impl Joiners {
         }
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.is_joiner.iter().filter(|it| **it).count()
+    }
+
     pub(crate) fn are_present(&self) -> bool {
         self.is_joiner.contains(&true)
     }

@@ -30,6 +30,8 @@ pub(super) struct MicroBatch {
     view: View,
     /// The number of `backward()` calls that have ended.
     backwards: usize,
+    /// Whether any has, counting those that reached only sharded parameters.
+    pub(super) has_run_backward: bool,
     /// By entry, whether a backward has given it a gradient through the taps.
     got_gradient: Vec<bool>,
     /// By entry, whether its gradient may have grown after the end of a backward's taps.
@@ -108,6 +110,7 @@ impl Listener for MicroBatch {
             }
         }
         self.backwards += 1;
+        self.has_run_backward = true;
     }
 }
 
@@ -134,6 +137,7 @@ impl MicroBatch {
             state,
             view,
             backwards: 0,
+            has_run_backward: false,
             got_gradient: vec![false; entries],
             bypassed: vec![false; entries],
             given: vec![None; entries],

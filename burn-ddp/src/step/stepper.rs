@@ -78,7 +78,7 @@ pub(crate) enum MicroBatchKind {
     },
 }
 
-/// What a micro-batch has shown. It is the same on all ranks.
+/// What a micro-batch has shown. It is the same on all ranks, but under [`View::Sharded`].
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Findings {
     pub(crate) twins: Option<Twins>,

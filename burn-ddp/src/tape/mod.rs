@@ -20,7 +20,7 @@ use burn::prelude::*;
 pub(crate) use casts::{Casts, embedding_tables};
 pub(crate) use ladder::Ladder;
 use ops::{Backprop, Callback, Decorator};
-pub(crate) use remade::record_remade;
+pub(crate) use remade::{anchored, record_remade};
 pub(crate) use taps::{Backward, Listener, Recording, Taps};
 pub(crate) use uses::NEVER_USED;
 

@@ -19,6 +19,14 @@ use super::{Callback, Decorator};
 /// One value for each of a node's parents. Tensors may have any rank.
 type Parents = [Option<DispatchTensor>; 3];
 
+/// Returns `rung` as a tracked node. A backward that reaches it calls `on_end` when it is through.
+pub(crate) fn anchored(rung: Tensor<1>, on_end: impl Fn() + Send + Sync + 'static) -> Tensor<1> {
+    let (root, rung) = (rung.clone().detach().require_grad(), rung.into_dispatch());
+    let (on_end, nothing) = (Callback::new(move |_| on_end()), Callback::new(|_| ()));
+    let node = Dispatch::record_anchored(rung.clone(), root.into_dispatch(), rung, on_end, nothing);
+    Tensor::from_dispatch(node)
+}
+
 /// Makes `value` a function of `parents`, which backward reaches at the depth of `rung` or before.
 ///
 /// `remake` gives the value again, without autodiff. `backward` turns its flat gradient into the

@@ -4,6 +4,7 @@
 pub(crate) mod cube;
 mod packing;
 mod sketch;
+mod tripwire;
 
 use burn::backend::DispatchTensor;
 use burn::prelude::*;
@@ -12,6 +13,7 @@ use burn::tensor::kind::Basic;
 
 pub(crate) use packing::{CHUNK_BYTES, Packing, group_by_size, pack, unpack};
 pub(crate) use sketch::Sketch;
+pub(crate) use tripwire::Tripwire;
 
 use crate::{Error, Result};
 

@@ -159,6 +159,33 @@ fn with_a_disk_each_ranks_write_and_prune_their_own_and_one_may_own_nothing() {
     job.goes_on((LAYERS + 2, Shard::None), (5, 6));
 }
 
+#[test]
+fn a_new_first_rank_prunes_no_shard_of_the_old_ones_checkpoints() {
+    let root = TempDir::new().unwrap();
+    let mut job = Job {
+        keep: 3,
+        ..Job::in_folders(&root, 2)
+    };
+    job.goes_on((2, Shard::Full), (0, 3));
+    fs::remove_file(shards(&job.folders[1]).pop().unwrap()).unwrap();
+    job.folders.reverse();
+    job.goes_on((2, Shard::Full), (2, 2));
+    job.goes_on((2, Shard::Full), (2, 3));
+    // Without the new first rank's manifest, it is the old one's turn.
+    fs::remove_file(job.folders[0].join("ddp-step-3.msgpack")).unwrap();
+    job.goes_on((2, Shard::Full), (2, 4));
+}
+
+#[test]
+fn shards_that_never_got_a_manifest_are_cleared_away() {
+    let root = TempDir::new().unwrap();
+    let job = Job::in_folders(&root, 2);
+    job.goes_on((2, Shard::Full), (0, 2));
+    fs::remove_file(job.folders[0].join("ddp-step-2.msgpack")).unwrap();
+    job.goes_on((2, Shard::Full), (1, 2));
+    assert_eq!(shards(&job.folders[1]).len(), 4);
+}
+
 /// [KempnerForge#104, cosmos-rl#550]
 #[test]
 fn a_shard_that_is_missing_cut_short_or_damaged_gives_the_checkpoint_before() {
@@ -192,9 +219,15 @@ fn a_shard_that_is_missing_cut_short_or_damaged_gives_the_checkpoint_before() {
 
 #[test]
 fn nothing_is_pruned_for_a_checkpoint_that_one_rank_cannot_write() {
+    for keep in [1, 2] {
+        one_rank_cannot_write(keep);
+    }
+}
+
+fn one_rank_cannot_write(keep: usize) {
     let root = TempDir::new().unwrap();
     let job = Job {
-        keep: 1,
+        keep,
         ..Job::in_folders(&root, 2)
     };
     let folders = job.folders.clone();
@@ -203,7 +236,7 @@ fn nothing_is_pruned_for_a_checkpoint_that_one_rank_cannot_write() {
         let mut trainer = trainer(&group, 0, Shard::Full);
         trainer
             .resume(
-                CheckpointConfig::new(folder).with_keep(1),
+                CheckpointConfig::new(folder).with_keep(keep),
                 &mut [&mut position],
             )
             .unwrap();
@@ -222,15 +255,22 @@ fn nothing_is_pruned_for_a_checkpoint_that_one_rank_cannot_write() {
                 .and_then(|()| fs::rename(&away, &own))
                 .unwrap();
         }
+        if keep == 2 {
+            step(&mut trainer, &group).unwrap();
+            trainer.save(&mut [&mut position]).unwrap();
+        }
         trainer.finish().unwrap();
     });
+    if keep == 2 {
+        fs::remove_file(job.folders[0].join("ddp-step-2.msgpack")).unwrap();
+    }
     job.goes_on((2, Shard::Full), (0, 2));
 }
 
 #[test]
 fn a_new_run_sets_the_old_shards_aside_whole() {
     let root = TempDir::new().unwrap();
-    let mut job = Job::in_folders(&root, 1);
+    let mut job = Job::in_folders(&root, 2);
     job.goes_on((2, Shard::Full), (0, 3));
     Job {
         resumes: false,
@@ -241,7 +281,7 @@ fn a_new_run_sets_the_old_shards_aside_whole() {
         BTreeSet::from_iter(shards(&job.folders[0]).iter().map(|it| serial(it))).len(),
         1
     );
-    job.folders[0].push("earlier-1");
+    job.folders.iter_mut().for_each(|it| it.push("earlier-1"));
     job.goes_on((2, Shard::Full), (3, 4));
 }
 

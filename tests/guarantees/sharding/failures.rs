@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use burn_ddp::{Error, GroupConfig, Placement, Position, ProcessGroup, Shard};
+use burn_ddp::{CheckpointConfig, Error, GroupConfig, Placement, Position, ProcessGroup, Shard};
 
 use super::SHARDED;
 use super::checkpoints::{TOLERANCE, one_process, step, trainer};
-use crate::common::{Values, assert_close, eventually, on_threads_with, weights};
+use crate::common::{Values, assert_close, eventually, on_threads_with, pass_barrier, weights};
 
 const STEPS: u64 = 5;
 
@@ -104,7 +104,7 @@ fn losing_both_copies_is_an_error_that_says_so() {
     let results = on_threads_with(3, recovering, |group| {
         let mut trainer = trainer(&group, 0, Shard::Full);
         step(&mut trainer, &group).unwrap();
-        crate::common::pass_barrier(&group);
+        pass_barrier(&group);
         let error = (group.rank() == 2).then(|| step(&mut trainer, &group).unwrap_err())?;
         Some(trainer.recover(error, &mut []).unwrap_err().to_string())
     });
@@ -113,6 +113,80 @@ fn losing_both_copies_is_an_error_that_says_so() {
         error.contains("every copy of `0.weight`") && error.contains("checkpoint"),
         "{error}"
     );
+}
+
+#[test]
+fn a_loss_inside_modify_is_never_recovered_from() {
+    for shard in super::MODES {
+        on_threads_with(3, recovering, move |group| {
+            let mut trainer = trainer(&group, 0, shard);
+            pass_barrier(&group);
+            let error = trainer.modify(|it| {
+                if group.rank() == 2 {
+                    group.host().abort("the test ends it");
+                }
+                Ok::<_, String>(it)
+            });
+            assert!(trainer.recover(error.unwrap_err(), &mut []).is_err());
+            assert!(step(&mut trainer, &group).is_err());
+        });
+    }
+}
+
+#[test]
+fn shares_that_no_longer_fit_the_group_are_not_saved_or_gathered() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let checkpoints = CheckpointConfig::new(folder.path());
+    on_threads_with(3, recovering, move |group| {
+        let mut trainer = trainer(&group, 0, Shard::Full);
+        trainer.resume(checkpoints.clone(), &mut []).unwrap();
+        pass_barrier(&group);
+        if group.rank() == 0 {
+            group.barrier().unwrap_err();
+            group.regroup().unwrap();
+            for error in [
+                trainer.save(&mut []).unwrap_err(),
+                trainer.gather().unwrap_err(),
+            ] {
+                assert!(error.to_string().contains("group has changed"), "{error}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_joiner_that_calls_what_the_job_did_long_ago_leaves_alone() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let checkpoints = CheckpointConfig::new(folder.path());
+    let set_up = move |group: &ProcessGroup| {
+        let mut trainer = trainer(group, 0, Shard::Full);
+        trainer.resume(checkpoints.clone(), &mut [])?;
+        trainer.modify(Ok::<_, String>).map(|()| trainer)
+    };
+    let config = Arc::new(Mutex::new(None));
+    let noted = config.clone();
+    let note = |it| noted.lock().unwrap().insert(recovering(it)).clone();
+    let results = on_threads_with(2, note, move |group| {
+        let (mut trainer, set_up) = (set_up(&group).unwrap(), set_up.clone());
+        let joiner = (group.rank() == 0).then(|| {
+            let config: GroupConfig = config.lock().unwrap().take().unwrap();
+            let joiner = thread::spawn(move || {
+                set_up(&ProcessGroup::new(
+                    config.connect()?,
+                    Placement::from_env()?,
+                )?)
+                .map(drop)
+            });
+            eventually("the joiner", || group.host().has_waiting_joiners());
+            joiner
+        });
+        while trainer.ddp().steps() < STEPS {
+            (step(&mut trainer, &group).or_else(|it| trainer.recover(it, &mut []))).unwrap();
+        }
+        assert!(joiner.is_none_or(|it| it.join().unwrap().is_err()));
+        weights(&trainer.gather().unwrap())
+    });
+    assert_close(&results[0], &one_process(STEPS), TOLERANCE);
 }
 
 #[test]

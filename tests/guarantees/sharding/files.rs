@@ -1,7 +1,8 @@
 //! Loading weights into a sharded model, and exporting it.
 
-use burn::module::Lora;
-use burn::optim::SgdConfig;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::module::{Lora, ParamGroup};
+use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::store::{ModuleSnapshot, SafetensorsStore};
 use burn_ddp::{Batch, ProcessGroup, Shard, Trainer, digest};
@@ -9,7 +10,8 @@ use tempfile::TempDir;
 
 use super::models::in_columns;
 use super::{MODES, config, straight};
-use crate::common::{device, on_threads, seeded, unanimous, weights};
+use crate::case::TOLERANCE;
+use crate::common::{assert_close, device, on_threads, seeded, unanimous, weights};
 use crate::layers::{Layers, layers};
 
 fn trainer(group: &ProcessGroup, model: Layers, shard: Shard) -> Trainer<Layers> {
@@ -48,6 +50,36 @@ fn a_record_and_safetensors_load_in_every_mode() {
             assert_eq!(loss.unwrap()[0].0.to_data(), plain.to_data());
             assert_ne!(trainer.digest().unwrap(), expected);
         });
+    }
+}
+
+#[test]
+fn only_what_comes_back_is_loaded_and_groups_by_id_still_match() {
+    let load = |mut model: Layers, device: &Device| {
+        let loaded = model
+            .clone()
+            .load_record(layers(2, 5, device).into_record());
+        model[0] = loaded[0].clone();
+        model
+    };
+    // It leaves the first layer as it is.
+    let rate = |model: &Layers| {
+        let group = ParamGroup::ids_from_module(model[0].clone());
+        let mut rates = ModuleLrScheduler::from(0.1).with_group(group, 0.0);
+        rates.step()
+    };
+    let model = load(layers(2, 0, &device()), &device());
+    let gradients = GradientsParams::from_grads(straight(&model, &[0]).backward(), &model);
+    let expected = weights(&SgdConfig::new().init().step(rate(&model), model, gradients));
+    for shard in MODES {
+        let actual = unanimous(on_threads(2, move |group| {
+            let model = layers(2, 0, &group.device().autodiff());
+            let (rate, mut trainer) = (rate(&model), trainer(&group, model, shard));
+            (trainer.modify(|it| Ok::<_, String>(load(it, &group.device().autodiff())))).unwrap();
+            (trainer.step(rate, [Batch::new((), 1.0)], |it, ()| straight(it, &[0]))).unwrap();
+            weights(&trainer.gather().unwrap())
+        }));
+        assert_close(&actual, &expected, TOLERANCE);
     }
 }
 

@@ -110,3 +110,38 @@ fn evaluation_takes_any_number_of_batches_on_each_rank() {
         });
     }
 }
+
+/// A tape would also hold each weight that was fetched, for good.
+#[test]
+fn evaluation_has_no_autodiff() {
+    for shard in super::MODES {
+        on_threads(2, move |group| {
+            let mut trainer = super::checkpoints::trainer(&group, 0, shard);
+            let has_autodiff = |it: &Layers, ()| it[0].weight.val().is_autodiff();
+            assert_eq!(trainer.evaluate([()], has_autodiff).unwrap(), [false]);
+        });
+    }
+}
+
+#[test]
+fn collectives_of_any_groups_come_after_different_paths() {
+    for shard in super::SHARDED {
+        on_threads(3, move |group| {
+            let pairs = [[0, 1], [1, 2]].map(|ranks| group.subgroup(&ranks).unwrap());
+            let mut trainer = super::checkpoints::trainer(&group, 0, shard);
+            let forward = |model: &Layers, ()| {
+                let mut x = through(model, 0..group.rank(), inputs(model, &[group.rank()]));
+                for pair in pairs.iter().flatten() {
+                    assert_eq!(pair.all_gather_value(&()).unwrap().len(), 2);
+                    x = through(model, [2 - group.rank()], x);
+                }
+                assert_eq!(group.all_gather_value(&group.rank()).unwrap(), [0, 1, 2]);
+                loss(x)
+            };
+            for _ in 0..3 {
+                trainer.step(0.1, [Batch::new((), 1.0)], forward).unwrap();
+                trainer.evaluate([()], forward).unwrap();
+            }
+        });
+    }
+}

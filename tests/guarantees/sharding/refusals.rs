@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::module::{ModuleMapper, Param};
+use burn::nn::Linear;
 use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn_ddp::{Batch, Compression, Ddp, DdpConfig, ProcessGroup, Shard, Trainer};
@@ -87,6 +88,12 @@ fn ranks_with_different_models_or_modes() {
             "Optimizer",
         )
     });
+    on_threads(2, |it| {
+        let mut model = layers(1, 0, &it.device().autodiff());
+        model[0].weight = model[0].weight.clone().set_require_grad(it.rank() == 0);
+        let trainer = Trainer::new(&it, model, SgdConfig::new().init(), config(Shard::Full));
+        assert_says(trainer, "rank 1 has the frozen `0.weight`");
+    });
 }
 
 #[test]
@@ -120,6 +127,112 @@ fn a_weight_that_one_rank_reads_around_val_is_right_or_is_named() {
             2,
             "{errors}"
         );
+    }
+}
+
+/// No gradient comes back from these reads, and a comparison swallows NaN.
+#[test]
+fn a_read_around_val_that_leaves_no_trace_in_the_loss_is_named() {
+    let reads: [fn(Tensor<2>) -> Tensor<2>; 3] = [
+        |weight| weight.greater_elem(0.0).float(),
+        |weight| weight.detach(),
+        |weight| weight.ones_like() * numbers(weight)[0].max(1.0),
+    ];
+    for read in reads {
+        let forward =
+            move |it: &Layers, ()| loss(inputs(it, &[0]).matmul(read(it[0].weight.base())));
+        let new = |group: &ProcessGroup| trainer(group, 1, config(Shard::Full)).unwrap();
+        on_threads(1, move |group| {
+            let result = new(&group).step(0.1, [Batch::new((), 1.0)], forward);
+            assert_says(result, "`0.weight` is sharded");
+        });
+        on_threads(1, move |group| {
+            assert_says(new(&group).evaluate([()], forward), "`0.weight` is sharded");
+        });
+    }
+}
+
+#[test]
+fn a_second_backward_is_refused_and_the_advice_works() {
+    /// One step up the gradient of the input, through `model`.
+    fn attack(model: &Layers, x: Tensor<2>) -> Tensor<2> {
+        let x = x.require_grad();
+        let gradients = loss(through(model, 0..2, x.clone())).backward();
+        x.clone().detach() + Tensor::from_inner(x.grad(&gradients).unwrap())
+    }
+    let defended = |probe: fn(&Layers) -> Layers, has_biases: bool| {
+        let build = move |seed, _: &ProcessGroup, device: &Device| {
+            let mut model = layers(2, seed, device);
+            (model.iter_mut()).for_each(|it| it.bias = it.bias.take().filter(|_| has_biases));
+            model
+        };
+        Case::new(build, move |model: &Layers, items| {
+            let each = |&item: &usize| attack(&probe(model), inputs(model, &[item]));
+            let x = Tensor::cat(items.iter().map(each).collect(), 0);
+            loss(through(model, 0..2, x.set_require_grad(false)))
+        })
+    };
+    for shard in super::SHARDED {
+        for has_biases in [false, true] {
+            assert_says(
+                defended(Layers::clone, has_biases).on_ranks(2, shard),
+                "one `backward()`",
+            );
+        }
+        defended(|it| it.clone().no_grad(), true).check_on(2, shard);
+    }
+}
+
+#[test]
+fn a_model_without_autodiff_is_named() {
+    on_threads(1, |group| {
+        let (model, sgd) = (layers(1, 0, &group.device()), SgdConfig::new().init());
+        let step = |mut it: Trainer<Layers>| {
+            it.step(0.1, [Batch::new((), 1.0)], |it, ()| straight(it, &[0]))
+        };
+        assert_says(
+            Trainer::new(&group, model, sgd, config(Shard::Full)).and_then(step),
+            "autodiff",
+        );
+    });
+}
+
+#[test]
+fn nothing_is_made_of_a_stand_in() {
+    let changes: [fn(&mut Layers); 4] = [
+        |it| it.push(it[0].clone()),
+        |it| {
+            it[0].bias = Some(Param::from_tensor(
+                it[0].weight.valid().val().sum_dim(0).flatten(0, 1),
+            ))
+        },
+        |it| {
+            it[0].bias = Some(Param::from_tensor(
+                it[0]
+                    .weight
+                    .val()
+                    .greater_elem(0.0)
+                    .float()
+                    .sum_dim(0)
+                    .flatten(0, 1),
+            ))
+        },
+        |it| {
+            let weight = Param::from_tensor(it[0].weight.val().detach());
+            it.push(Linear { weight, bias: None });
+        },
+    ];
+    for change in changes {
+        on_threads(1, move |group| {
+            let mut trainer = trainer(&group, 1, config(Shard::Optimizer)).unwrap();
+            let before = trainer.digest().unwrap();
+            let result = trainer.modify(|mut it| {
+                change(&mut it);
+                Ok::<_, String>(it)
+            });
+            assert_says(result, ".weight` is ");
+            assert_eq!(trainer.digest().unwrap(), before);
+        });
     }
 }
 

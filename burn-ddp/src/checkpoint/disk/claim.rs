@@ -17,7 +17,7 @@ use crate::comm::decode;
 use crate::support::warn;
 
 const FILE: &str = "ddp-run";
-const SET_ASIDE: &str = "earlier-";
+pub(super) const SET_ASIDE: &str = "earlier-";
 
 /// Says which run has the folder, from before its first checkpoint. This is a stored format.
 #[derive(Serialize, Deserialize)]

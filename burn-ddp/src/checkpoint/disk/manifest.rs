@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ShardFiles;
 use super::files::{file_error, unseal};
+use super::listing::manifest_file;
 use crate::checkpoint::Run;
 use crate::checkpoint::parts::{HOOKS, LEARNER, PROGRESS, Parts, Record, Snapshot};
 use crate::comm::decode;
@@ -43,6 +44,10 @@ pub(super) struct Checksums {
 }
 
 impl Manifest {
+    pub(in crate::checkpoint) fn exists(folder: &Path, name: &str) -> bool {
+        folder.join(manifest_file(name)).exists()
+    }
+
     pub(in crate::checkpoint) fn new(run: Run, serial: u64, position: Position) -> Self {
         Self {
             version: VERSION,

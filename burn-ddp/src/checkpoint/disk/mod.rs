@@ -18,6 +18,7 @@ mod manifest;
 mod reading;
 mod shard_files;
 mod staging;
+mod sweep;
 
 pub(super) use claim::{Marker, claim};
 pub(super) use files::{Probe, file_error};
@@ -25,5 +26,6 @@ pub(super) use listing::{Found, Listing};
 pub(super) use lock::FolderLock;
 pub(super) use manifest::Manifest;
 pub(super) use reading::Loaded;
-pub(super) use shard_files::{ShardFiles, sweep};
+pub(super) use shard_files::{Origin, ShardFiles};
 pub(super) use staging::{Keep, Staging, prune};
+pub(super) use sweep::{Sweep, folder_id};

@@ -1,39 +1,68 @@
 //! The files that each rank writes of a sharded checkpoint. No name is ever used twice.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Listing;
-use super::files::{create_folder, file_error, names_in, remove, rename, sync_folder};
+use super::files::{create_folder, file_error, remove, rename, sync_folder};
 use super::reading::DAMAGED;
 use crate::Result;
-use crate::checkpoint::Run;
 use crate::checkpoint::parts::{LazyRecord, MODEL, OPTIMIZER, Parts};
 
-const FOLDER: &str = "shards";
+pub(super) const FOLDER: &str = "shards";
 const PARTS: [&str; 2] = [MODEL, OPTIMIZER];
 
 /// One rank's two files. Manifests store this, so its fields are a format.
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::checkpoint) struct ShardFiles {
-    /// The run's id, the checkpoint's serial number and the rank.
-    stem: String,
+    /// Its [`Origin`] and the rank.
+    pub(super) stem: String,
     /// Those of the model's and the optimizer's record.
     checksums: [String; 2],
+}
+
+/// Which checkpoint a shard belongs to.
+#[derive(Clone, Copy)]
+pub(in crate::checkpoint) struct Origin {
+    pub(in crate::checkpoint) run: u64,
+    pub(in crate::checkpoint) serial: u64,
+    /// The id of the folder that gets its manifest.
+    pub(in crate::checkpoint) folder: u64,
+}
+
+impl Origin {
+    /// With the stem, if `file` is named like a shard's.
+    pub(super) fn of(file: &str) -> Option<(&str, Self)> {
+        let (stem, _) = file.rsplit_once('-')?;
+        let mut fields = stem.split('-');
+        let mut next = |radix| u64::from_str_radix(fields.next()?, radix).ok();
+        let (run, serial, folder) = (next(16)?, next(10)?, next(16)?);
+        Some((
+            stem,
+            Self {
+                run,
+                serial,
+                folder,
+            },
+        ))
+    }
 }
 
 impl ShardFiles {
     /// For `parts`, which has the model's and the optimizer's.
     pub(in crate::checkpoint) fn new(
-        (run, serial, rank): (&Run, u64, usize),
+        Origin {
+            run,
+            serial,
+            folder,
+        }: Origin,
+        rank: usize,
         parts: &Parts,
     ) -> Result<Self> {
         let [model, optimizer] = PARTS.map(|part| parts.0[part].checksum());
         Ok(Self {
-            stem: format!("{:x}-{serial}-{rank}", run.id),
+            stem: format!("{run:x}-{serial}-{folder:x}-{rank}"),
             checksums: [model?, optimizer?],
         })
     }
@@ -87,31 +116,4 @@ impl ShardFiles {
         let moves = self.paths(folder).into_iter().zip(self.paths(other));
         (moves.filter(|(from, _)| from.exists())).try_for_each(|(from, to)| rename(&from, &to))
     }
-
-    /// The stems that the manifests in `folder` name.
-    pub(in crate::checkpoint) fn in_use(folder: &Path) -> Result<BTreeSet<String>> {
-        let found = Listing::of(folder)?.found.into_iter();
-        Ok(found.flat_map(|it| it.shards).map(|it| it.stem).collect())
-    }
-}
-
-/// Deletes the files of `run` from before the checkpoint `serial` that are not `in_use`. This is
-/// how a rank with a disk of its own prunes.
-pub(in crate::checkpoint) fn sweep(
-    folder: &Path,
-    (run, serial): (&Run, u64),
-    in_use: &BTreeSet<String>,
-) -> Result<()> {
-    let is_unused = |file: &String| {
-        let (stem, _) = file.rsplit_once('-')?;
-        let mut fields = stem.split('-');
-        let id = u64::from_str_radix(fields.next()?, 16).ok()?;
-        let own: u64 = fields.next()?.parse().ok()?;
-        Some(own < serial && run.owns_by_id(id, own) && !in_use.contains(stem))
-    };
-    let folder = folder.join(FOLDER);
-    let mut unused = names_in(&folder)?
-        .into_iter()
-        .filter(|it| is_unused(it) == Some(true));
-    unused.try_for_each(|file| remove(&folder.join(file)))
 }

@@ -16,7 +16,7 @@ use crate::{Error, ProcessGroup, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
-    /// No gradient is sent.
+    /// Evaluation, or the Learner's trial of its data. No gradient is sent.
     Look,
     Train {
         /// What this rank's gradients are multiplied by.
@@ -82,7 +82,8 @@ impl Catcher {
             return Ok(());
         };
         // A tap above that has not run belongs to an output that the loss does not depend on.
-        let can_grow = |index: usize| self.waiting[index].iter().any(|it| Some(*it) <= level);
+        let is_ahead = |tap: &usize| level.is_some_and(|level| *tap <= level);
+        let can_grow = |index: usize| self.waiting[index].iter().any(is_ahead);
         for (index, gradient) in self.caught.extract_if(.., |index, _| !can_grow(*index)) {
             let counts = factor > 0.0;
             self.has_sent[index] |= counts;
@@ -126,6 +127,15 @@ pub(super) fn edited(group: &ProcessGroup, what: &str) -> Error {
         "rank {}: the `TrainStep` changed or dropped the gradient of {what}, or read its weight \
          other than by `val()`. No rank of a sharded model has all gradients: return them as \
          backward gives them, and clip with `with_max_grad_norm` or in the optimizer",
+        group.rank()
+    ))
+}
+
+/// A gradient leaves during backward, before anything can tell whether it was meant for the update.
+pub(crate) fn second_backward(group: &ProcessGroup) -> Error {
+    Error::Usage(format!(
+        "rank {}: a sharded model takes one `backward()` for each batch, and `Trainer::step` makes \
+         that call itself. For the gradient of an input, run a `no_grad()` clone of the model",
         group.rank()
     ))
 }

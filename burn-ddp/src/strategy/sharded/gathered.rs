@@ -85,7 +85,9 @@ impl Reparameterizer for Gatherer<'_> {
             param,
             may_cast: !self.uncast.contains(path),
         });
+        let has_autodiff = param.lazy_device().is_autodiff();
         let base = index.and_then(|index| self.pass.base(index));
+        let base = base.map(|it| if has_autodiff { it } else { it.valid() });
         let is_plain = lora.is_none() && source.is_none();
         let gathered = (!is_plain).then_some(Gathered { lora, source });
         (base.unwrap_or(param), gathered)

@@ -27,6 +27,7 @@ use burn::optim::{ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 
 pub(crate) use audit::{digest, whole_model};
+pub(crate) use catcher::second_backward;
 #[cfg(feature = "train")]
 pub(crate) use gathered::with_stand_ins;
 pub(crate) use modify::modify;
@@ -187,18 +188,34 @@ impl Shards {
         self.steps += 1;
     }
 
+    /// Fails if the group has regrouped without this model, and the shares no longer fit it.
+    pub(crate) fn ensure_shared_out(&self) -> Result<()> {
+        let (rank, plan) = (self.group.rank(), self.plan());
+        let fits = |(index, it): (usize, &Option<Owned>)| {
+            it.is_some() == plan.owners(index).contains(&rank)
+        };
+        let all_fit = *self.ownership == plan && self.owned.iter().enumerate().all(fits);
+        (all_fit || !self.is_on()).then_some(()).ok_or_else(|| {
+            Error::Usage(format!(
+                "rank {rank}: the group has changed under a sharded model. Only the `Trainer` that \
+                 calls `recover` shares its model out again"
+            ))
+        })
+    }
+
+    /// The first parameter whose stand-in has been read since the last call, where that shows.
+    fn take_read(&self) -> Option<&ShardedParam> {
+        let read = Vec::from_iter(self.params.iter().filter(|it| it.tripwire.take()));
+        read.first().copied()
+    }
+
     /// Gets ready for passes in this generation. Every rank makes this call.
     fn connect(&mut self) -> Result<()> {
         let (group, number) = (&self.group, self.group.host().generation());
         if (self.generation.as_ref()).is_some_and(|it| it.number == number) {
             return Ok(());
         }
-        if *self.ownership != self.plan() {
-            return Err(Error::Usage(format!(
-                "rank {}: the group has changed under a sharded model: call `Trainer::recover`",
-                group.rank()
-            )));
-        }
+        self.ensure_shared_out()?;
         let mut replica = None;
         for ranks in self.ownership.replicas().iter().filter(|it| it.len() > 1) {
             replica = match ranks.len() == group.world_size() {

@@ -12,73 +12,94 @@ use burn::prelude::*;
 
 use super::gathered::Substitute;
 use super::lora::Adapters;
-use super::param::{Place, Typed, one_element};
-use super::survey::survey;
+use super::param::{Place, Typed};
+use super::survey::{first_with_nan, survey};
 use super::{ShardedParam, Shards};
 use crate::comm::gather;
-use crate::params::{Hidden, Skeleton, ensure_clones_agree, hash_data, unequal_clones};
+use crate::params::{
+    Listed, Skeleton, ensure_clones_agree, hash_data, list, restore_ids, unequal_clones,
+};
 use crate::support::lock;
 use crate::tensor::{are_clones, flatten, read, with_autodiff_of};
 use crate::{Error, Result};
 
-/// What has been loaded.
+/// The stand-ins that the user's code has been given.
 #[derive(Default)]
 struct Inbox {
-    /// By parameter, those of this rank's share.
-    values: BTreeMap<usize, Tensor<1>>,
-    hashes: BTreeMap<String, u64>,
-    /// By parameter, the tensors that the model may have for it, without autodiff.
-    stand_ins: HashMap<usize, Vec<DispatchTensor>>,
+    /// By parameter.
+    stand_ins: HashMap<usize, Vec<StandIn>>,
     error: Option<Error>,
 }
 
-/// Returns what `change` makes of `module`. Every rank makes this call, unless it `is_alone`.
+#[derive(Clone)]
+struct StandIn {
+    /// Without autodiff.
+    tensor: DispatchTensor,
+    /// `None` if it stands for the weight as it was. A load counts only if its stand-in comes back.
+    hash: Option<u64>,
+    /// What was loaded, on an owner.
+    value: Option<Tensor<1>>,
+}
+
+/// A changed model, with the stand-ins that came back in it.
+struct Changed<M> {
+    module: M,
+    params: Vec<(ShardedParam, StandIn)>,
+    adapters: Adapters,
+}
+
+/// Returns what `change` makes of `module`. Every rank makes this call, but for one that
+/// `is_joining`.
 pub(crate) fn modify<M: Module>(
     shards: &mut Shards,
-    (module, is_alone): (M, bool),
+    (module, is_joining): (M, bool),
     change: impl FnOnce(M) -> Result<M>,
 ) -> Result<M> {
-    let inbox = Arc::<Mutex<Inbox>>::default();
-    let changed = change(Loadable(shards, &inbox, HashMap::new()).apply(shards, module));
-    let mut inbox = std::mem::take(&mut *lock(&inbox));
-    let taken = changed.and_then(|module| take_back(shards, module, &mut inbox));
-    if !is_alone {
-        let own = taken.as_ref().map(|it| (&inbox.hashes, &it.1));
-        let own = own.map(|(hashes, params)| describe(hashes, params));
+    let (inbox, ids) = (Arc::<Mutex<Inbox>>::default(), list(&module));
+    let loadable = Loadable {
+        shards,
+        inbox: &inbox,
+        times_met: HashMap::new(),
+    };
+    let module = loadable.apply(shards, module);
+    shards.take_read();
+    let changed = change(module);
+    let inbox = std::mem::take(&mut *lock(&inbox));
+    let changed = changed.and_then(|module| collect(shards, module, inbox, &ids));
+    if !is_joining {
+        let summary = |(param, it): &(ShardedParam, StandIn)| (it.hash, param.trainable);
+        let own = changed
+            .as_ref()
+            .map(|it| it.params.iter().map(summary).collect());
         ensure_alike(shards, own.map_err(ToString::to_string))?;
     }
-    let (module, params, adapters) = taken?;
+    let Changed {
+        module,
+        params,
+        adapters,
+    } = changed?;
 
-    for (index, owned) in shards.owned.iter_mut().enumerate() {
-        let Some(owned) = owned else { continue };
-        owned.value = inbox.values.remove(&index).unwrap_or(owned.value.clone());
-        // As in plain Burn, where state goes by id.
-        if params[index].id != shards.params[index].id {
-            owned.optimizer = shards.blank.clone();
+    let (params, stand_ins): (Vec<_>, Vec<_>) = params.into_iter().unzip();
+    for (owned, stand_in) in shards.owned.iter_mut().zip(stand_ins) {
+        if let Some((owned, value)) = owned.as_mut().zip(stand_in.value) {
+            owned.value = value;
         }
     }
-    (shards.hidden, shards.params, shards.adapters) = (hidden(&params), params.into(), adapters);
+    (shards.params, shards.adapters) = (params.into(), adapters);
     shards.has_clones = survey(&module).iter().any(|it| it.places.len() > 1);
     shards.forget_copies();
     Ok(module)
 }
 
-fn hidden(params: &[ShardedParam]) -> Hidden {
-    Hidden::new(
-        params
-            .iter()
-            .enumerate()
-            .map(|(at, it)| (it.id, at))
-            .collect(),
-    )
-}
-
-fn take_back<M: Module>(
+/// Checks the user's `module`, and puts its sharded parameters back at rest.
+fn collect<M: Module>(
     shards: &Shards,
     module: M,
-    inbox: &mut Inbox,
-) -> Result<(M, Vec<ShardedParam>, Adapters)> {
-    inbox.error.take().map_or(Ok(()), Err)?;
+    inbox: Inbox,
+    ids: &[Listed],
+) -> Result<Changed<M>> {
+    inbox.error.map_or(Ok(()), Err)?;
+    let was_read = shards.take_read();
     let found = survey(&module);
     let places = found.iter().flat_map(|it| &it.places);
     let places = HashMap::from_iter(places.map(|it| (it.path.clone(), it.clone())));
@@ -88,31 +109,39 @@ fn take_back<M: Module>(
         old: &shards.params,
         by_path: paths.collect(),
         places,
-        inbox,
+        stand_ins: inbox.stand_ins,
         path: Vec::new(),
         new: BTreeMap::new(),
+        unequal: None,
     };
-    let module = module.map(&mut collector);
-    let Collector { new, by_path, .. } = collector;
-    if let Some(path) = by_path.keys().min() {
+    let module = restore_ids(module.map(&mut collector), ids);
+    if let Some(path) = collector.by_path.keys().min() {
         return Err(replaced(path));
     }
-    let params = Vec::from_iter(new.into_values());
-    for param in &params {
-        let hash = |place: &Place| inbox.hashes.get(&place.path);
-        if (param.places.iter()).any(|it| hash(it) != hash(&param.places[0])) {
-            return Err(unequal_clones(param.path()));
+    collector
+        .unequal
+        .map_or(Ok(()), |it| Err(unequal_clones(&it)))?;
+    let found = survey(&module);
+    for it in &found {
+        let old = shards.hidden.get(&it.id).map(|&at| &shards.params[at]);
+        if let Some(copied) = old.filter(|old| old.places.len() != it.places.len()) {
+            return Err(replaced(copied.path()));
         }
     }
-    let hidden = hidden(&params);
-    ensure_clones_agree(&Skeleton::new(module.clone(), &hidden))?;
-    let adapters = Adapters::of(&module, &survey(&module), &hidden)?;
-    Ok((module, params, adapters))
-}
-
-fn describe(hashes: &BTreeMap<String, u64>, params: &[ShardedParam]) -> Vec<(Option<u64>, bool)> {
-    let each = |it: &ShardedParam| (hashes.get(it.path()).copied(), it.trainable);
-    params.iter().map(each).collect()
+    let skeleton = Skeleton::new(module.clone(), &shards.hidden);
+    let nan = shards.is_on().then(|| first_with_nan(&skeleton)).flatten();
+    if let Some(path) = was_read.map(|it| it.path().to_owned()).or(nan) {
+        return Err(Error::Usage(format!(
+            "a sharded weight has no values inside `Trainer::modify`, and `{path}` is one that was \
+             read, or holds the NaN of one: read them with `val()` in `Trainer::evaluate`"
+        )));
+    }
+    ensure_clones_agree(&skeleton)?;
+    Ok(Changed {
+        adapters: Adapters::of(&module, &found, &shards.hidden)?,
+        params: collector.new.into_values().collect(),
+        module,
+    })
 }
 
 /// Each owner keeps what it has loaded itself, so all must have loaded the same.
@@ -136,13 +165,17 @@ fn ensure_alike(shards: &Shards, own: Result<Vec<(Option<u64>, bool)>, String>) 
 
 fn replaced(path: &str) -> Error {
     Error::Usage(format!(
-        "`{path}` is sharded, so `Trainer::modify` can load, freeze or adapt it, but not map or \
-         replace it: do that before `Trainer::new`"
+        "`{path}` is sharded, so `Trainer::modify` can load, freeze or adapt it, but not map, \
+         copy or replace it: do that before `Trainer::new`, or on the exported model"
     ))
 }
 
-/// It counts how often it has met each parameter, to tell its places apart.
-struct Loadable<'a>(&'a Shards, &'a Arc<Mutex<Inbox>>, HashMap<usize, usize>);
+struct Loadable<'a> {
+    shards: &'a Shards,
+    inbox: &'a Arc<Mutex<Inbox>>,
+    /// By parameter, which tells its places apart.
+    times_met: HashMap<usize, usize>,
+}
 
 impl Substitute for Loadable<'_> {
     fn param<const D: usize>(
@@ -151,12 +184,16 @@ impl Substitute for Loadable<'_> {
         param: &ShardedParam,
         typed: &Typed<D>,
     ) -> Param<Tensor<D>> {
-        let met = self.2.entry(index).and_modify(|it| *it += 1).or_insert(0);
+        let met = self
+            .times_met
+            .entry(index)
+            .and_modify(|it| *it += 1)
+            .or_insert(0);
         let (path, shape) = (param.places[*met].path.clone(), param.shape.clone());
-        let (inbox, original) = (self.1.clone(), typed.at_rest.clone());
-        let is_owner = self.0.owned[index].is_some();
+        let (inbox, original) = (self.inbox.clone(), typed.at_rest.clone());
+        let (is_owner, tripwire) = (self.shards.owned[index].is_some(), param.tripwire.clone());
         let blank = typed.with_stand_in(&path, param.trainable);
-        lock(&inbox).allow(index, &blank.base());
+        lock(&inbox).add(index, &blank.base(), None, None);
         blank.load_mapper(move |tensor| {
             let (inbox, device) = (&mut *lock(&inbox), tensor.device());
             let loaded = (original.clone().transform_for_load(tensor, original.id)).into_value();
@@ -164,23 +201,31 @@ impl Substitute for Loadable<'_> {
                 inbox.error = Some(replaced(&path));
                 return loaded;
             }
-            let stand_in = one_element(f64::NAN, &loaded).expand(shape.clone());
+            let stand_in = tripwire.nan(&loaded).expand(shape.clone());
             let value = flatten(loaded.without_autodiff());
-            match read(value.clone()) {
-                Ok(data) => drop(inbox.hashes.insert(path.clone(), hash_data(&data))),
+            match read(value.clone()).map(|data| hash_data(&data)) {
+                Ok(hash) => inbox.add(index, &stand_in, Some(hash), is_owner.then_some(value)),
                 Err(error) => inbox.error = Some(error),
             }
-            inbox.values.extend(is_owner.then_some((index, value)));
-            inbox.allow(index, &stand_in);
             with_autodiff_of(stand_in, &device)
         })
     }
 }
 
 impl Inbox {
-    fn allow<const D: usize>(&mut self, index: usize, stand_in: &Tensor<D>) {
-        let tensor = stand_in.clone().without_autodiff().into_dispatch();
-        self.stand_ins.entry(index).or_default().push(tensor);
+    fn add<const D: usize>(
+        &mut self,
+        index: usize,
+        tensor: &Tensor<D>,
+        hash: Option<u64>,
+        value: Option<Tensor<1>>,
+    ) {
+        let tensor = tensor.clone().without_autodiff().into_dispatch();
+        (self.stand_ins.entry(index).or_default()).push(StandIn {
+            tensor,
+            hash,
+            value,
+        });
     }
 }
 
@@ -190,9 +235,11 @@ struct Collector<'a> {
     /// Those that it has yet to meet unharmed.
     by_path: HashMap<&'a str, usize>,
     places: HashMap<String, Place>,
-    inbox: &'a Inbox,
+    stand_ins: HashMap<usize, Vec<StandIn>>,
     path: Vec<String>,
-    new: BTreeMap<usize, ShardedParam>,
+    new: BTreeMap<usize, (ShardedParam, StandIn)>,
+    /// A parameter whose clones were loaded differently.
+    unequal: Option<String>,
 }
 
 impl Collector<'_> {
@@ -200,19 +247,23 @@ impl Collector<'_> {
         let path = self.path.join(".");
         let index = *self.by_path.get(path.as_str())?;
         let (old, tensor) = (&self.old[index], param.base().without_autodiff());
-        let mut allowed = self.inbox.stand_ins.get(&index)?.iter();
-        allowed.find(|it| are_clones(it, &tensor.clone().into_dispatch()))?;
+        let mut given = self.stand_ins.get(&index)?.iter();
+        let stand_in = given.find(|it| are_clones(&it.tensor, &tensor.clone().into_dispatch()))?;
         if !self.new.contains_key(&index) {
             let places = old
                 .places
                 .iter()
                 .map(|it| self.places.get(&it.path).cloned());
-            let mut own = old.typed()?.with(tensor, param.is_require_grad());
-            own.id = param.id;
-            (self.new).insert(index, ShardedParam::of(own, places.collect::<Option<_>>()?));
+            let own = old.typed()?.with(tensor, param.is_require_grad());
+            let new = ShardedParam::of(own, places.collect::<Option<_>>()?);
+            self.new.insert(index, (new, stand_in.clone()));
+        }
+        let (new, first) = &self.new[&index];
+        if first.hash != stand_in.hash {
+            self.unequal = Some(new.path().into());
         }
         self.by_path.remove(path.as_str());
-        Some(self.new[&index].typed()?.at_rest.clone())
+        Some(new.typed()?.at_rest.clone())
     }
 }
 

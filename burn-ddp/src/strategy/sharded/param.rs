@@ -12,7 +12,7 @@ use burn::tensor::DType;
 
 use super::Owned;
 use crate::Result;
-use crate::tensor::{cast, flatten, read, unflatten, with_autodiff_of};
+use crate::tensor::{Tripwire, cast, flatten, read, unflatten, with_autodiff_of};
 
 #[derive(Clone)]
 pub(crate) struct ShardedParam {
@@ -25,6 +25,8 @@ pub(crate) struct ShardedParam {
     pub(crate) dtype: DType,
     pub(crate) trainable: bool,
     device: Device,
+    /// Shows whether its stand-in has been read.
+    pub(super) tripwire: Tripwire,
     pub(crate) form: Arc<dyn Form>,
 }
 
@@ -62,8 +64,8 @@ impl ShardedParam {
     pub(super) fn of<const D: usize>(param: Param<Tensor<D>>, places: Vec<Place>) -> Self {
         let value = param.base();
         let (shape, dtype, device) = (value.shape(), value.dtype(), value.device());
-        let one = one_element(f64::NAN, &value);
-        let stand_in = one.clone().expand(shape.clone());
+        let (one, tripwire) = (one_element(f64::NAN, &value), Tripwire::default());
+        let stand_in = tripwire.nan(&value).expand(shape.clone());
         let saved = (param.clone().map(|_| stand_in.clone())).transform_for_save();
         Self {
             places,
@@ -77,11 +79,23 @@ impl ShardedParam {
             shape,
             dtype,
             device,
+            tripwire,
         }
     }
 
     pub(crate) fn path(&self) -> &str {
         &self.places[0].path
+    }
+
+    /// All that must be equal on every rank.
+    pub(super) fn describe(&self) -> String {
+        let paths = Vec::from_iter(self.places.iter().map(|it| it.path.as_str())).join("` and `");
+        let state = if self.trainable {
+            "trainable"
+        } else {
+            "frozen"
+        };
+        format!("the {state} `{paths}` of shape {}", self.shape)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -113,7 +127,7 @@ impl ShardedParam {
 }
 
 /// Of the type and on the device of `like`, without autodiff.
-pub(super) fn one_element<const D: usize>(value: f64, like: &Tensor<D>) -> Tensor<D> {
+fn one_element<const D: usize>(value: f64, like: &Tensor<D>) -> Tensor<D> {
     let data = TensorData::new(vec![value], [1; D]).convert_dtype(like.dtype());
     Tensor::from_data(data, (&like.device().inner(), like.dtype()))
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::mem::take;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, Weak};
 
 use burn::backend::DispatchTensor;
@@ -10,16 +11,17 @@ use burn::module::{LoraAdapter, Param};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 
-use super::catcher::{Catcher, Purpose};
+use super::catcher::{Catcher, Purpose, second_backward};
 use super::gathered::{Source, gathered, merged};
 use super::lora::Factors;
 use super::schedule::Call;
 use super::sequencer::Sequencer;
 use super::transfers::{Sums, Transfers};
 use super::{ShardedParam, Shards};
+use crate::comm::Align;
 use crate::step::ActiveMicroBatch;
-use crate::support::lock;
-use crate::tape::{Ladder, record_remade};
+use crate::support::{lock, panic_text};
+use crate::tape::{Ladder, anchored, record_remade};
 use crate::tensor::{are_clones, widen, with_autodiff_of};
 use crate::{Error, ProcessGroup, Result, Shard};
 
@@ -71,7 +73,12 @@ pub(crate) fn lend<M: Module, T>(
     group.report((|| {
         shards.connect()?;
         let sums = &mut Sums::new();
-        let (result, _) = run(shards, module, (Purpose::Look, sums), |_, it| body(it))?;
+        let look = || run(shards, module, (Purpose::Look, sums), |_, it| body(it));
+        let (result, _) = catch_unwind(AssertUnwindSafe(look)).unwrap_or_else(|panic| {
+            // The other ranks may be waiting for this one's weights.
+            (group.host()).abort(&format!("it panicked: {}", panic_text(&*panic)));
+            resume_unwind(panic)
+        })?;
         let replica = shards.generation.iter().flat_map(|it| &it.replica);
         replica.into_iter().try_for_each(|it| it.queue().check())?;
         Ok(result)
@@ -90,7 +97,12 @@ pub(super) fn run<M: Module, T>(
     if pass.is_whole {
         (0..pass.params.len()).for_each(|index| drop(pass.fetch(Call::fetch(index, false))));
     }
-    let result = body(&pass, &gathered(shards, &pass, module));
+    let module = gathered(shards, &pass, module);
+    shards.take_read();
+    let result = body(&pass, &module);
+    if let Some(param) = shards.take_read() {
+        pass.attempt::<()>(|_, _| Err(read_otherwise(&pass.group, param)));
+    }
 
     let state = &mut *lock(&pass.state);
     let sequencer = state.sequencer.as_mut().map_err(|error| error.clone())?;
@@ -126,11 +138,8 @@ impl Pass {
                 levels: 0,
             }),
         });
+        shards.group.align_by(Arc::<Self>::downgrade(&pass));
         if let Some(active) = active {
-            let weak = Arc::downgrade(&pass);
-            active.align_collectives(move || {
-                (weak.upgrade()).and_then(|pass| pass.attempt(|it, _| it.align()));
-            });
             let replica = shards.generation.iter().flat_map(|it| &it.replica);
             let apart = replica.filter(|it| it.is_subgroup() && it.queue().is_on_device());
             apart.for_each(|replica| active.check_at_end(replica));
@@ -190,16 +199,19 @@ impl Pass {
             Some(it) => (it.taps()).add_foreign_uses(LEVELS_PER_USE, learns || has_adapter),
             None => (self.next_level(), true),
         };
-        // The tape keeps a frozen weight unless it is tracked, which costs a needless gradient.
-        let may_be_kept = follows_training && base.is_require_grad() && !self.keeps;
-        if !(learns || has_adapter || may_be_kept) {
+        // Backward needs a frozen weight that comes after a trained one. The tape would hold it
+        // unless it is tracked, so it is, at the price of a needless gradient.
+        let is_needed_again = follows_training && base.is_require_grad() && !self.keeps;
+        if !(learns || has_adapter || is_needed_again) {
             return value;
         }
         if learns {
             lock(&self.state).catcher.expect(index, level);
         }
         let [a, b] = tracked.map_or([None, None], |it| it.map(|it| Some(it.into_dispatch())));
-        let rung = self.ladder.rung(level, &device);
+        let active = self.active.clone();
+        let note_end = move || active.upgrade().iter().for_each(|it| it.note_backward());
+        let rung = anchored(self.ladder.rung(level, &device), note_end);
         let (pass, again) = (Arc::downgrade(self), Arc::downgrade(self));
         let remake = move || finish(upgraded(&again).fetch(call.in_backward()));
         let backward = move |gradient: Tensor<1>| {
@@ -228,7 +240,8 @@ impl Pass {
             let narrow = narrow.and_then(|it| it.taps().casts().map(|it| it.dtype));
             return param.zeros(narrow.unwrap_or(param.dtype));
         };
-        if call.0 != key && kept.is_none() && !self.keeps {
+        let is_in_forward = call.0 != key;
+        if is_in_forward && kept.is_none() && !self.keeps {
             let (state, count) = (&mut *lock(&self.state), count.saturating_add(1));
             let bytes = state.repeated_bytes + param.len() * weight.dtype().size();
             let stays = count >= REPEATS && bytes <= REPEATED_BYTES;
@@ -252,13 +265,17 @@ impl Pass {
     ) -> Option<DispatchTensor> {
         let param = &self.params[index];
         let Some(active) = self.active.upgrade() else {
-            // Whoever tries a model outside a step learns enough from its last gradient.
+            // The Learner's trial only tells batches apart, for which one gradient is enough.
             let is_first = lock(&self.state).catcher.is_first_look();
             let shaped = || gradient.reshape::<D, _>(param.shape.clone());
             return is_first.then(|| shaped().cast(param.dtype).into_dispatch());
         };
         let gradient = active.unscale(widen(gradient));
+        let is_second_backward = active.has_run_backward();
         let marker = self.attempt(|sequencer, catcher| {
+            if is_second_backward {
+                return Err(second_backward(&self.group));
+            }
             let marker = catcher.catch((index, level), gradient?);
             catcher.send(sequencer, Some(level)).map(|()| marker)
         });
@@ -282,6 +299,12 @@ impl Pass {
         let result = work(state.sequencer.as_mut().ok()?, &mut state.catcher);
         let result = self.group.report(result);
         result.map_err(|error| state.sequencer = Err(error)).ok()
+    }
+}
+
+impl Align for Pass {
+    fn align(&self, group: &ProcessGroup) {
+        self.attempt(|sequencer, _| sequencer.align(group));
     }
 }
 

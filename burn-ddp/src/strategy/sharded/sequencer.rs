@@ -12,16 +12,17 @@ use burn::prelude::*;
 
 use super::schedule::{Call, Schedule, Trace};
 use super::transfers::{Fetch, Transfers};
-use crate::Result;
 use crate::comm::gather;
+use crate::{ProcessGroup, Result};
 
 /// The next fetch is always under way, and more are until they come to this many bytes.
 const PREFETCH_BYTES: usize = 4 << 20;
 
-/// What a rank says in a round if it needs no call.
-const AT_A_COLLECTIVE: u32 = 1 << 31;
-const AT_THE_END: u32 = AT_A_COLLECTIVE + 1;
-const AT_THE_END_OF_ANOTHER_PATH: u32 = AT_A_COLLECTIVE + 2;
+/// What a rank says in a round if it needs no call. Calls have smaller numbers.
+const AT_THE_END: u64 = 1 << 32;
+const AT_THE_END_OF_ANOTHER_PATH: u64 = AT_THE_END + 1;
+/// With the size of the collective's group in the low 32 bits, and its identity above them.
+const AT_A_COLLECTIVE: u64 = 1 << 63;
 
 pub(super) struct Sequencer {
     pub(super) transfers: Transfers,
@@ -62,14 +63,24 @@ impl Sequencer {
             return Ok(Some(weight));
         }
         self.pass_over(self.ahead.len())?;
-        Ok(self.round(call.0, gradient)?.1)
+        Ok(self.round(call.0.into(), gradient)?.1)
     }
 
-    /// Serves the other ranks until all have come to the model's next collective, or to their end.
-    pub(super) fn align(&mut self) -> Result<()> {
-        self.end_segment(AT_A_COLLECTIVE)?;
-        self.begin_segment();
-        Ok(())
+    /// Serves the other ranks until all of `group` have come to a collective on it. If no group is
+    /// complete, the ranks go ahead, to the error that they would get without sharding.
+    pub(super) fn align(&mut self, group: &ProcessGroup) -> Result<()> {
+        let own = AT_A_COLLECTIVE | group.identity() << 32 | group.world_size() as u64;
+        loop {
+            let said = self.end_segment(own)?;
+            self.begin_segment();
+            let is_complete = |one: &u64| {
+                let count = said.iter().filter(|it| *it == one).count();
+                *one >= AT_A_COLLECTIVE && count == *one as u32 as usize
+            };
+            if is_complete(&own) || !said.iter().any(is_complete) {
+                return Ok(());
+            }
+        }
     }
 
     /// Serves the other ranks until all are through, and learns from their paths.
@@ -79,7 +90,7 @@ impl Sequencer {
                 true => AT_THE_END,
                 false => AT_THE_END_OF_ANOTHER_PATH,
             })?;
-            match said.contains(&AT_A_COLLECTIVE) {
+            match said.iter().any(|it| *it >= AT_A_COLLECTIVE) {
                 true => self.begin_segment(),
                 false => break said,
             }
@@ -101,11 +112,11 @@ impl Sequencer {
     }
 
     /// Returns what the ranks said in the first round in which none needed a call.
-    fn end_segment(&mut self, own: u32) -> Result<Vec<u32>> {
+    fn end_segment(&mut self, own: u64) -> Result<Vec<u64>> {
         self.pass_over(self.ahead.len())?;
         loop {
             let (said, _) = self.round(own, None)?;
-            if said.iter().all(|it| *it >= AT_A_COLLECTIVE) {
+            if said.iter().all(|it| *it >= AT_THE_END) {
                 return Ok(said);
             }
         }
@@ -115,7 +126,8 @@ impl Sequencer {
         (0..calls).try_for_each(|_| self.next(None).map(drop))
     }
 
-    /// Makes the schedule's next call. What starts here depends on the place alone.
+    /// Makes the schedule's next call. Which fetches start here follows from the schedule alone,
+    /// so all ranks start them in one order.
     fn next(&mut self, gradient: Option<Tensor<1>>) -> Result<Option<Tensor<1>>> {
         let (mut early_bytes, ahead) = (0, self.ahead.iter().enumerate());
         for (number, (at, &call)) in ahead.filter(|it| it.1.is_fetch()).enumerate() {
@@ -140,18 +152,19 @@ impl Sequencer {
     /// Returns what each rank said, and the weight if this one asked for one.
     fn round(
         &mut self,
-        own: u32,
+        own: u64,
         mut gradient: Option<Tensor<1>>,
-    ) -> Result<(Vec<u32>, Option<Tensor<1>>)> {
+    ) -> Result<(Vec<u64>, Option<Tensor<1>>)> {
         let transfers = &mut self.transfers;
         let peers = transfers.group.host().labelled("sharded weights needed");
         let (said, mut weight) = (transfers.waiting(|| peers.all_gather(&[own]))?, None);
-        for &call in BTreeSet::from_iter(said.iter().filter(|it| **it < AT_A_COLLECTIVE)) {
-            if Call(call).is_fetch() {
-                let fetch = transfers.start_fetch(Call(call));
-                weight = (Some(transfers.wait(fetch)?).filter(|_| call == own)).or(weight);
+        for number in BTreeSet::from_iter(said.iter().flat_map(|&it| u32::try_from(it))) {
+            let (call, is_own) = (Call(number), u64::from(number) == own);
+            if call.is_fetch() {
+                let fetch = transfers.start_fetch(call);
+                weight = (Some(transfers.wait(fetch)?).filter(|_| is_own)).or(weight);
             } else {
-                transfers.reduce(Call(call), gradient.take_if(|_| call == own))?;
+                transfers.reduce(call, gradient.take_if(|_| is_own))?;
             }
         }
         Ok((said, weight))

@@ -32,15 +32,17 @@ pub(crate) fn split<M: Module>(
             .map(|(at, it)| (it.id, at))
             .collect(),
     );
-    if config.shard != Shard::None && !group.is_joining() {
-        compare(group, config, &chosen)?;
-    }
+    // Before any weight travels, since calls that differ would say less.
+    let describe = |it: &&Found| format!("`{}` of {} × {:?}", it.places[0].path, it.len, it.dtype);
+    compare(group, config, chosen.iter().map(describe))?;
     let lengths = Vec::from_iter(chosen.iter().map(|it| it.len));
     let ownership = Arc::new(Ownership::in_group(group, config, &lengths));
     let mut splitter = Splitter {
         group,
         broadcasts: config.broadcast_at_start && group.world_size() > 1 && !group.is_joining(),
-        chosen: (&chosen, &hidden, &ownership),
+        chosen: &chosen,
+        hidden: &hidden,
+        ownership: &ownership,
         params: Vec::new(),
         values: Vec::new(),
         hashes: Vec::new(),
@@ -48,6 +50,11 @@ pub(crate) fn split<M: Module>(
     };
     let module = module.map(&mut splitter);
     splitter.outcome?;
+    compare(
+        group,
+        config,
+        splitter.params.iter().map(ShardedParam::describe),
+    )?;
     ensure_clones_agree(&Skeleton::new(module.clone(), &hidden))?;
 
     let owned = |value: Option<_>| {
@@ -96,10 +103,16 @@ fn choose<'a, M: Module>(
     chosen
 }
 
-/// Before any weight travels, since calls that differ would say less.
-fn compare(group: &ProcessGroup, config: &DdpConfig, chosen: &[&Found]) -> Result<()> {
-    let describe = |it: &&Found| format!("`{}` with {} elements", it.places[0].path, it.len);
-    let own = std::iter::once(format!("{config:?}")).chain(chosen.iter().map(describe));
+/// Fails unless all ranks have the same settings, and describe their `params` alike.
+fn compare(
+    group: &ProcessGroup,
+    config: &DdpConfig,
+    params: impl Iterator<Item = String>,
+) -> Result<()> {
+    if config.shard == Shard::None || group.is_joining() {
+        return Ok(());
+    }
+    let own = std::iter::once(format!("{config:?}")).chain(params);
     let own = Vec::from_iter(own.chain(["nothing more".into()]));
     let all = gather(group.host(), "sharded parameters", &own)?;
     let difference = all.iter().enumerate().find_map(|(rank, theirs)| {
@@ -122,7 +135,9 @@ fn compare(group: &ProcessGroup, config: &DdpConfig, chosen: &[&Found]) -> Resul
 struct Splitter<'a> {
     group: &'a ProcessGroup,
     broadcasts: bool,
-    chosen: (&'a [&'a Found], &'a Hidden, &'a Ownership),
+    chosen: &'a [&'a Found],
+    hidden: &'a Hidden,
+    ownership: &'a Ownership,
     params: Vec<ShardedParam>,
     values: Vec<Option<Tensor<1>>>,
     /// Of the parameters that have clones.
@@ -132,7 +147,7 @@ struct Splitter<'a> {
 
 impl Splitter<'_> {
     fn take<const D: usize>(&mut self, index: usize, param: Param<Tensor<D>>) -> Result<()> {
-        let (places, owners) = (&self.chosen.0[index].places, self.chosen.2.owners(index));
+        let (places, owners) = (&self.chosen[index].places, self.ownership.owners(index));
         ensure_supported(&param.lazy_device())?;
         let mut value = flatten(param.base().without_autodiff());
         let hash = (places.len() > 1).then(|| read(value.clone()).map(|it| hash_data(&it)));
@@ -163,7 +178,7 @@ impl ModuleMapper for Splitter<'_> {
         if self.outcome.is_err() {
             return param;
         }
-        let Some(&index) = self.chosen.1.get(&param.id) else {
+        let Some(&index) = self.hidden.get(&param.id) else {
             param.base();
             return param;
         };

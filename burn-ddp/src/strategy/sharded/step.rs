@@ -71,7 +71,7 @@ fn gradients<M: Module, T>(
 
     let (mut sums, mut used) = (Sums::new(), vec![0_u8; shards.params.len()]);
     for batch in batches {
-        // Equal batches then need no arithmetic before they are sent.
+        // Relative to the largest, so that equal batches are sent with no arithmetic.
         let factor = batch.weight() / plan.largest_weight.max(f64::MIN_POSITIVE);
         let (purpose, module) = (
             Purpose::Train { factor, marks },

@@ -36,6 +36,24 @@ pub(super) fn running_statistics<M: Module>(module: &M) -> HashSet<ParamId> {
     (ids.map(|it| it.id).filter(|id| new_ids.contains_key(id))).collect()
 }
 
+/// The path of the first float tensor that holds a NaN. This one does make them.
+pub(super) fn first_with_nan<M: Module>(module: &M) -> Option<String> {
+    struct Finder(Option<ParamId>);
+    impl ModuleVisitor for Finder {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let value = param.base().without_autodiff();
+            if self.0.is_none() && value.dtype().is_float() && value.shape().num_elements() > 0 {
+                let has_nan = value.contains_nan().try_into_scalar::<bool>();
+                self.0 = has_nan.is_ok_and(|it| it).then_some(param.id);
+            }
+        }
+    }
+    let mut finder = Finder(None);
+    module.visit(&mut finder);
+    let mut listed = list(module).into_iter();
+    listed.find(|it| Some(it.id) == finder.0).map(|it| it.path)
+}
+
 #[derive(Default)]
 struct Surveyor {
     /// Each name on the way, and whether it is that of a reparameterization.

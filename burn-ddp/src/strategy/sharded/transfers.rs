@@ -82,10 +82,11 @@ impl Transfers {
 
     pub(super) fn start_fetch(&mut self, call: Call) -> Fetch {
         let (index, key) = (call.param(), (call.param(), call.is_narrow()));
-        if let Some(kept) = &mut self.kept
-            && (kept.contains_key(&key) || kept.insert(key, None).is_some())
-        {
-            return Fetch(call, None);
+        if let Some(kept) = &mut self.kept {
+            if kept.contains_key(&key) {
+                return Fetch(call, None);
+            }
+            kept.insert(key, None);
         }
         let start = |replica: &ProcessGroup| {
             let root = self.ownership.source(index, self.group.rank());
