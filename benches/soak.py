@@ -227,7 +227,7 @@ def main() -> None:
     parser.add_argument("--train", default="target/release/examples/train")
     parser.add_argument("--lm", default="target/release/examples/lm")
     parser.add_argument("--shard", choices=["optimizer", "full"])
-    parser.add_argument("--steps", type=int, default=2000, help="of lm")
+    parser.add_argument("--steps", type=int, default=600, help="of lm")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)

@@ -51,7 +51,7 @@ impl Checkpointer {
             keep: Keep {
                 newest,
                 names: Default::default(),
-                incomplete: 0..0,
+                incomplete: Default::default(),
             },
             writer: Writer::new(folder),
             tally: Tally::default(),
@@ -240,7 +240,7 @@ impl Checkpointer {
         let whole = Receipt::whole(&receipts);
         if let Some(label) = &whole {
             let before = tallies.iter().filter_map(|it| Some(it.newest.as_ref()?.0));
-            self.keep.incomplete = before.max().map_or(0..0, |it| it + 1..label.0);
+            (self.keep.incomplete).extend(before.max().map_or(0..0, |it| it + 1..label.0));
             self.tally.note_whole(label.clone());
         }
         self.tally.receipt = None;

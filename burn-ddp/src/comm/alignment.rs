@@ -13,24 +13,31 @@ pub(crate) trait Align: Send + Sync {
     fn align(&self, group: &ProcessGroup);
 }
 
+type Slot = Option<Weak<dyn Align>>;
+
 /// For forward on any thread.
-static ON_GROUP: PerGroup<Mutex<Option<Weak<dyn Align>>>> = PerGroup::new();
+static ON_GROUP: PerGroup<Mutex<Slot>> = PerGroup::new();
 
 thread_local! {
     /// For a collective on another group, such as a sub-group.
-    static ON_THIS_THREAD: RefCell<Option<Weak<dyn Align>>> = const { RefCell::new(None) };
+    static ON_THIS_THREAD: RefCell<Slot> = const { RefCell::new(None) };
 }
 
 impl ProcessGroup {
-    /// It lasts as long as `aligner` does.
-    pub(crate) fn align_by(&self, aligner: Weak<dyn Align>) {
-        *lock(&ON_GROUP.get_or(self, Mutex::default)) = Some(aligner.clone());
-        ON_THIS_THREAD.set(Some(aligner));
+    /// Runs `work` with `aligner` in charge. One model's may run inside another's, as a teacher does.
+    pub(crate) fn aligned_by<T>(&self, aligner: Weak<dyn Align>, work: impl FnOnce() -> T) -> T {
+        let slot = ON_GROUP.get_or(self, Mutex::default);
+        let outer_on_group = lock(&slot).replace(aligner.clone());
+        let outer_on_thread = ON_THIS_THREAD.replace(Some(aligner));
+        let result = work();
+        *lock(&slot) = outer_on_group;
+        ON_THIS_THREAD.set(outer_on_thread);
+        result
     }
 
     /// Comes before each collective call that a model can make.
     pub(crate) fn align(&self) {
-        let upgrade = |it: &Option<Weak<dyn Align>>| it.as_ref()?.upgrade();
+        let upgrade = |it: &Slot| it.as_ref()?.upgrade();
         let own = upgrade(&lock(&ON_GROUP.get_or(self, Mutex::default)));
         if let Some(aligner) = own.or_else(|| ON_THIS_THREAD.with_borrow(upgrade)) {
             aligner.align(self);

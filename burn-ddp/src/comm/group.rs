@@ -144,6 +144,7 @@ impl ProcessGroup {
         if self.is_joining() {
             return Ok(work());
         }
+        self.align();
         let hosts = self.peers.hosts();
         let peers = self.peers.labelled("first on each host");
         if hosts[..self.rank()].contains(&hosts[self.rank()]) {
@@ -158,6 +159,7 @@ impl ProcessGroup {
     /// A group of `ranks` alone, numbered in the order given, or `None` on the other ranks.
     /// Every rank of this group makes the call, with the same list.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>> {
+        self.align();
         let Some(members) = self.peers.subgroup(ranks)? else {
             return Ok(None);
         };

@@ -199,6 +199,8 @@ impl<M: Module> Trainer<M> {
         let (mut batches, mut values) = (batches.into_iter().fuse(), Vec::new());
         loop {
             let batch = batches.next();
+            // This may be inside another trainer's step.
+            shards.group.align();
             if on_any_rank(shards.group.host(), "evaluation", [batch.is_some()])? == [false] {
                 return Ok(values);
             }
@@ -268,6 +270,7 @@ impl<M: Module> Trainer<M> {
 
     fn started(&self) -> Result<Skeleton<M>> {
         self.ddp.stepper.ensure_started()?;
+        self.ddp.stepper.group.align();
         (self.ddp.stepper.group).report(self.ddp.shards.ensure_shared_out())?;
         self.skeleton()
     }

@@ -154,7 +154,7 @@ fn catch_up(own: &mut Survivor, cause: &Error) -> Result<()> {
     stepper.joiners = Joiners::new(&group, reports.iter().map(|it| it.joined_late), steps);
     // A joiner that made the odd call outside its loop has already left with the error.
     let is_member = |it: &&Report| it.joined_late && it.milestone != Milestone::Joining;
-    let stayed = reports.iter().filter(is_member).count();
+    let stayed = reports.iter().skip(1).filter(is_member).count();
     let mismatch = reports.iter().find_map(|it| it.call_mismatch.clone());
     if let Some(mismatch) = mismatch.filter(|_| reports.iter().all(|it| it.joiners <= stayed)) {
         return blame_a_joiner(stepper, own.failed_call).and(Err(Error::Mismatch(mismatch)));

@@ -12,6 +12,7 @@ impl ProcessGroup {
     /// Gives every rank the parameters and buffers of `root`'s module, or of a single `Param`.
     /// Each keeps its id, device, element type, and trainable or frozen state.
     pub fn broadcast_module<M: Module>(&self, mut module: M, root: usize) -> Result<M> {
+        self.align();
         self.report((|| {
             let inventory = Inventory::of(&module)?;
             compare_layouts(self, &inventory)?;

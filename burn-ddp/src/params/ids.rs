@@ -10,6 +10,7 @@ use burn::prelude::*;
 use burn::tensor::kind::Basic;
 
 use crate::support::short_hash;
+use crate::{Error, Result};
 
 /// One parameter or buffer, as a record of Burn's lists it.
 pub(crate) struct Listed {
@@ -51,19 +52,25 @@ pub fn with_stable_ids<M: Module>(module: M, name: &str) -> M {
 }
 
 /// Gives each parameter the id that its path had `before`, since a record brings its own. One of
-/// another shape is a new parameter, and no two come to share an id.
-pub(crate) fn restore_ids<M: Module>(module: M, before: &[Listed]) -> M {
+/// another shape is a new parameter.
+pub(crate) fn restore_ids<M: Module>(module: M, before: &[Listed]) -> Result<M> {
     let before = HashMap::<_, _>::from_iter(before.iter().map(|it| (&it.path, it)));
     let (now, mut ids) = (list(&module), HashMap::new());
-    let mut taken = HashSet::<_>::from_iter(now.iter().map(|it| it.id));
+    let kept = HashSet::<_>::from_iter(now.iter().map(|it| it.id));
     let known = HashSet::<_>::from_iter(before.values().map(|it| it.id));
     for new in now.iter().filter(|it| !known.contains(&it.id)) {
-        let old = before.get(&new.path).filter(|it| it.shape == new.shape);
-        if let Some(old) = old.filter(|it| !ids.contains_key(&new.id) && taken.insert(it.id)) {
-            ids.insert(new.id, old.id);
+        let fits = |old: &&&Listed| old.shape == new.shape && !kept.contains(&old.id);
+        if let Some(old) = before.get(&new.path).filter(fits)
+            && *ids.entry(new.id).or_insert(old.id) != old.id
+        {
+            return Err(Error::Usage(format!(
+                "`{}` came back tied to another parameter, as from the record of a tied model: \
+                 tie them before `Trainer::new`",
+                new.path
+            )));
         }
     }
-    replace_ids(module, &ids)
+    Ok(replace_ids(module, &ids))
 }
 
 /// Burn keeps the id of a running statistic, which no optimizer sees.

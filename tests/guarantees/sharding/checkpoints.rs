@@ -167,6 +167,8 @@ fn a_new_first_rank_prunes_no_shard_of_the_old_ones_checkpoints() {
         ..Job::in_folders(&root, 2)
     };
     job.goes_on((2, Shard::Full), (0, 3));
+    // As when a user copies files between hosts.
+    fs::copy(job.folders[0].join("ddp-id"), job.folders[1].join("ddp-id")).unwrap();
     fs::remove_file(shards(&job.folders[1]).pop().unwrap()).unwrap();
     job.folders.reverse();
     job.goes_on((2, Shard::Full), (2, 2));

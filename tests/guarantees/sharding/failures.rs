@@ -134,6 +134,33 @@ fn a_loss_inside_modify_is_never_recovered_from() {
 }
 
 #[test]
+fn a_checkpoint_that_a_lost_rank_never_vouched_for_stays() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let checkpoints = CheckpointConfig::new(folder.path()).with_keep(3);
+    let second = folder.path().join("ddp-step-1.msgpack");
+    let manifest = second.clone();
+    on_threads_with(3, recovering, move |group| {
+        let mut trainer = trainer(&group, 0, Shard::Full);
+        trainer.resume(checkpoints.clone(), &mut []).unwrap();
+        trainer.save(&mut []).unwrap();
+        step(&mut trainer, &group).unwrap();
+        trainer.save_in_background(&mut []).unwrap();
+        step(&mut trainer, &group).unwrap();
+        eventually("the manifest", || manifest.exists());
+        pass_barrier(&group);
+        if group.rank() < 2 {
+            let error = step(&mut trainer, &group).unwrap_err();
+            trainer.recover(error, &mut []).unwrap();
+            trainer
+                .save(&mut [])
+                .and_then(|()| trainer.finish())
+                .unwrap();
+        }
+    });
+    assert!(second.exists());
+}
+
+#[test]
 fn shares_that_no_longer_fit_the_group_are_not_saved_or_gathered() {
     let folder = tempfile::TempDir::new().unwrap();
     let checkpoints = CheckpointConfig::new(folder.path());

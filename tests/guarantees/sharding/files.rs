@@ -84,6 +84,19 @@ fn only_what_comes_back_is_loaded_and_groups_by_id_still_match() {
 }
 
 #[test]
+fn the_record_of_a_tied_model_ties_nothing_in_silence() {
+    for shard in MODES {
+        on_threads(1, move |group| {
+            let device = group.device().autodiff();
+            let tied = vec![layers(1, 5, &device).remove(0); 2].into_record();
+            let mut trainer = trainer(&group, layers(2, 0, &device), shard);
+            let error = trainer.modify(|it| it.try_load_record(tied)).unwrap_err();
+            assert!(error.to_string().contains("came back tied"), "{error}");
+        });
+    }
+}
+
+#[test]
 fn ranks_that_load_different_weights_or_fail_to_are_all_told() {
     for (is_missing, words) in [
         (false, "`0.weight` differently"),

@@ -129,8 +129,12 @@ fn collectives_of_any_groups_come_after_different_paths() {
         on_threads(3, move |group| {
             let pairs = [[0, 1], [1, 2]].map(|ranks| group.subgroup(&ranks).unwrap());
             let mut trainer = super::checkpoints::trainer(&group, 0, shard);
-            let forward = |model: &Layers, ()| {
+            let mut teacher = super::checkpoints::trainer(&group, 1, shard);
+            let mut forward = |model: &Layers, ()| {
                 let mut x = through(model, 0..group.rank(), inputs(model, &[group.rank()]));
+                teacher
+                    .evaluate([()], |it, ()| super::straight(it, &[0]))
+                    .unwrap();
                 for pair in pairs.iter().flatten() {
                     assert_eq!(pair.all_gather_value(&()).unwrap().len(), 2);
                     x = through(model, [2 - group.rank()], x);
@@ -139,8 +143,10 @@ fn collectives_of_any_groups_come_after_different_paths() {
                 loss(x)
             };
             for _ in 0..3 {
-                trainer.step(0.1, [Batch::new((), 1.0)], forward).unwrap();
-                trainer.evaluate([()], forward).unwrap();
+                trainer
+                    .step(0.1, [Batch::new((), 1.0)], &mut forward)
+                    .unwrap();
+                trainer.evaluate([()], &mut forward).unwrap();
             }
         });
     }

@@ -199,7 +199,8 @@ fn a_model_without_autodiff_is_named() {
 
 #[test]
 fn nothing_is_made_of_a_stand_in() {
-    let changes: [fn(&mut Layers); 4] = [
+    let changes: [fn(&mut Layers); 5] = [
+        |it| it[0].weight = it[0].weight.clone().to_device(&it[0].weight.device()),
         |it| it.push(it[0].clone()),
         |it| {
             it[0].bias = Some(Param::from_tensor(

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::files::{
@@ -26,7 +25,7 @@ pub(crate) struct Keep {
     pub(crate) newest: usize,
     pub(crate) names: BTreeSet<String>,
     /// The serial numbers of those that may lack a shard, and so do not count among the newest.
-    pub(crate) incomplete: Range<u64>,
+    pub(crate) incomplete: BTreeSet<u64>,
 }
 
 /// A checkpoint that is being written. If it is dropped, it leaves nothing behind.
@@ -199,12 +198,17 @@ pub(in crate::checkpoint) fn prune(
 ) -> Result<()> {
     let mut found = Listing::of(folder)?.found;
     found.retain(|it| it.has_manifest && it.belongs_to(run) && it.recency <= (2, serial));
-    found.sort_by_key(|it| (!keep.incomplete.contains(&it.serial), it.recency));
-    let complete = found
+    found.sort_by_key(|it| it.recency);
+    let mut complete = found
         .iter()
+        .rev()
         .filter(|it| !keep.incomplete.contains(&it.serial));
-    let kept = complete.count().min(keep.newest);
-    for unwanted in found.iter().rev().skip(kept) {
+    let oldest_kept = complete.nth(keep.newest - 1).map(|it| it.recency);
+    for unwanted in found
+        .iter()
+        .rev()
+        .filter(|it| Some(it.recency) < oldest_kept)
+    {
         if !keep.names.contains(&unwanted.name) {
             // The manifest goes last, so that whoever prunes next knows whose files these are.
             for part in &unwanted.parts {

@@ -4,27 +4,41 @@
 //! says which folder got the manifest, and only that folder can show it to be of no use.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use super::claim::SET_ASIDE;
-use super::files::{create_folder, names_in, remove, rename, unseal, write_sealed};
+use super::files::{create_folder, file_error, names_in, remove, rename, write_sealed};
 use super::shard_files::{FOLDER, Origin};
 use super::{Keep, Listing, prune};
 use crate::Result;
 use crate::checkpoint::Run;
-use crate::comm::decode;
+use crate::support::{mix, short_hash};
 
 const ID_FILE: &str = "ddp-id";
 
-/// A random number that names `folder`. The first call makes it.
+/// A number that names `folder`, and no copy of it. The first call makes it.
 pub(in crate::checkpoint) fn folder_id(folder: &Path) -> Result<u64> {
-    let (path, new) = (folder.join(ID_FILE), Run::random_id());
-    let stored = fs::read(&path).ok();
-    let stored = stored.and_then(|bytes| decode(unseal(&bytes)?).ok());
-    stored.map_or_else(|| write_sealed(&path, &new).map(|()| new), Ok)
+    let path = folder.join(ID_FILE);
+    if !path.exists() {
+        write_sealed(&path, &Run::random_id())?;
+    }
+    let read = || Ok((fs::read(&path)?, time_of_arrival(&fs::metadata(&path)?)));
+    let (bytes, time) = read().map_err(|error: io::Error| file_error("read", &path, error))?;
+    Ok(mix(&[short_hash(blake3::hash(&bytes)), time]))
+}
+
+/// A time that copying a file does not keep.
+fn time_of_arrival(file: &fs::Metadata) -> u64 {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        mix(&[file.ctime() as u64, file.ctime_nsec() as u64])
+    }
+    #[cfg(windows)]
+    std::os::windows::fs::MetadataExt::creation_time(file)
 }
 
 /// What becomes of the shards, by their stems.
@@ -47,24 +61,22 @@ impl Sweep {
     ) -> Result<Self> {
         let before = stems(&Listing::of(folder)?);
         prune(folder, run, serial, keep)?;
-        let (listing, mut set_aside) = (Listing::of(folder)?, BTreeMap::new());
-        let names = names_in(folder)?.into_iter();
-        for name in names.filter(|it| it.starts_with(SET_ASIDE)) {
-            let stems = stems(&Listing::of(&folder.join(&name))?).into_iter();
-            set_aside.extend(stems.map(|stem| (stem, name.clone())));
+        let (listing, mut sweep) = (Listing::of(folder)?, Self::default());
+        if !is_readable(&listing) {
+            return Ok(sweep);
         }
-        let is_readable = (listing.found.iter()).all(|it| !it.has_manifest || it.run.is_some());
-        let in_use = stems(&listing);
-        Ok(Self {
-            pruned: if is_readable {
-                &before - &in_use
-            } else {
-                BTreeSet::new()
-            },
-            folder_id: is_readable.then(|| folder_id(folder)).transpose()?,
-            in_use,
-            set_aside,
-        })
+        sweep.in_use = stems(&listing);
+        sweep.pruned = &before - &sweep.in_use;
+        sweep.folder_id = Some(folder_id(folder)?);
+        for name in names_in(folder)?
+            .iter()
+            .filter(|it| it.starts_with(SET_ASIDE))
+        {
+            let listing = Listing::of(&folder.join(name))?;
+            sweep.folder_id.take_if(|_| !is_readable(&listing));
+            (sweep.set_aside).extend(stems(&listing).into_iter().map(|stem| (stem, name.clone())));
+        }
+        Ok(sweep)
     }
 
     /// Ranks that share `folder` may do this at the same time.
@@ -97,4 +109,8 @@ impl Sweep {
 fn stems(listing: &Listing) -> BTreeSet<String> {
     let shards = listing.found.iter().flat_map(|it| &it.shards);
     shards.map(|it| it.stem.clone()).collect()
+}
+
+fn is_readable(listing: &Listing) -> bool {
+    (listing.found.iter()).all(|it| !it.has_manifest || it.run.is_some())
 }

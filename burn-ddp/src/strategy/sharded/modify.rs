@@ -3,7 +3,7 @@
 //! Burn passes each tensor that it loads through its parameter's load mapper. Ours keeps the
 //! tensor on its owners and returns a stand-in, so any loader works, one tensor at a time.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use burn::backend::DispatchTensor;
@@ -13,7 +13,7 @@ use burn::prelude::*;
 use super::gathered::Substitute;
 use super::lora::Adapters;
 use super::param::{Place, Typed};
-use super::survey::{first_with_nan, survey};
+use super::survey::{survey, with_nan};
 use super::{ShardedParam, Shards};
 use crate::comm::gather;
 use crate::params::{
@@ -41,6 +41,12 @@ struct StandIn {
     value: Option<Tensor<1>>,
 }
 
+/// The model before the change.
+struct Before {
+    listed: Vec<Listed>,
+    with_nan: BTreeSet<String>,
+}
+
 /// A changed model, with the stand-ins that came back in it.
 struct Changed<M> {
     module: M,
@@ -55,7 +61,11 @@ pub(crate) fn modify<M: Module>(
     (module, is_joining): (M, bool),
     change: impl FnOnce(M) -> Result<M>,
 ) -> Result<M> {
-    let (inbox, ids) = (Arc::<Mutex<Inbox>>::default(), list(&module));
+    let inbox = Arc::<Mutex<Inbox>>::default();
+    let before = Before {
+        listed: list(&module),
+        with_nan: with_nan(shards, &module),
+    };
     let loadable = Loadable {
         shards,
         inbox: &inbox,
@@ -65,7 +75,7 @@ pub(crate) fn modify<M: Module>(
     shards.take_read();
     let changed = change(module);
     let inbox = std::mem::take(&mut *lock(&inbox));
-    let changed = changed.and_then(|module| collect(shards, module, inbox, &ids));
+    let changed = changed.and_then(|module| collect(shards, module, inbox, &before));
     if !is_joining {
         let summary = |(param, it): &(ShardedParam, StandIn)| (it.hash, param.trainable);
         let own = changed
@@ -96,7 +106,7 @@ fn collect<M: Module>(
     shards: &Shards,
     module: M,
     inbox: Inbox,
-    ids: &[Listed],
+    before: &Before,
 ) -> Result<Changed<M>> {
     inbox.error.map_or(Ok(()), Err)?;
     let was_read = shards.take_read();
@@ -114,7 +124,7 @@ fn collect<M: Module>(
         new: BTreeMap::new(),
         unequal: None,
     };
-    let module = restore_ids(module.map(&mut collector), ids);
+    let module = restore_ids(module.map(&mut collector), &before.listed)?;
     if let Some(path) = collector.by_path.keys().min() {
         return Err(replaced(path));
     }
@@ -129,7 +139,7 @@ fn collect<M: Module>(
         }
     }
     let skeleton = Skeleton::new(module.clone(), &shards.hidden);
-    let nan = shards.is_on().then(|| first_with_nan(&skeleton)).flatten();
+    let nan = (&with_nan(shards, &module) - &before.with_nan).pop_first();
     if let Some(path) = was_read.map(|it| it.path().to_owned()).or(nan) {
         return Err(Error::Usage(format!(
             "a sharded weight has no values inside `Trainer::modify`, and `{path}` is one that was \
@@ -246,6 +256,10 @@ impl Collector<'_> {
     fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Param<Tensor<D>>> {
         let path = self.path.join(".");
         let index = *self.by_path.get(path.as_str())?;
+        // An operation such as `to_device` may keep the storage, and would pass for a freeze.
+        if param.is_tracked() && !param.is_require_grad() {
+            return None;
+        }
         let (old, tensor) = (&self.old[index], param.base().without_autodiff());
         let mut given = self.stand_ins.get(&index)?.iter();
         let stand_in = given.find(|it| are_clones(&it.tensor, &tensor.clone().into_dispatch()))?;

@@ -99,7 +99,8 @@ pub(super) fn run<M: Module, T>(
     }
     let module = gathered(shards, &pass, module);
     shards.take_read();
-    let result = body(&pass, &module);
+    let aligner = Arc::<Pass>::downgrade(&pass);
+    let result = pass.group.aligned_by(aligner, || body(&pass, &module));
     if let Some(param) = shards.take_read() {
         pass.attempt::<()>(|_, _| Err(read_otherwise(&pass.group, param)));
     }
@@ -138,7 +139,6 @@ impl Pass {
                 levels: 0,
             }),
         });
-        shards.group.align_by(Arc::<Self>::downgrade(&pass));
         if let Some(active) = active {
             let replica = shards.generation.iter().flat_map(|it| &it.replica);
             let apart = replica.filter(|it| it.is_subgroup() && it.queue().is_on_device());

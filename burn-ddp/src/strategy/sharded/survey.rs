@@ -1,13 +1,14 @@
 //! Looks at a model's float parameters without making the lazy ones.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use burn::module::{ModuleVisitor, Param, ParamId};
 use burn::prelude::*;
 use burn::tensor::DType;
 
+use super::Shards;
 use super::param::Place;
-use crate::params::{list, replace_ids};
+use crate::params::{Skeleton, list, replace_ids};
 
 /// A parameter with all its clones.
 pub(super) struct Found {
@@ -36,22 +37,27 @@ pub(super) fn running_statistics<M: Module>(module: &M) -> HashSet<ParamId> {
     (ids.map(|it| it.id).filter(|id| new_ids.contains_key(id))).collect()
 }
 
-/// The path of the first float tensor that holds a NaN. This one does make them.
-pub(super) fn first_with_nan<M: Module>(module: &M) -> Option<String> {
-    struct Finder(Option<ParamId>);
+/// In a sharded model, the paths of the tensors that stay whole and hold a NaN. It makes lazy ones.
+pub(super) fn with_nan<M: Module>(shards: &Shards, module: &M) -> BTreeSet<String> {
+    struct Finder(HashSet<ParamId>);
     impl ModuleVisitor for Finder {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             let value = param.base().without_autodiff();
-            if self.0.is_none() && value.dtype().is_float() && value.shape().num_elements() > 0 {
+            if value.dtype().is_float() && value.shape().num_elements() > 0 {
                 let has_nan = value.contains_nan().try_into_scalar::<bool>();
-                self.0 = has_nan.is_ok_and(|it| it).then_some(param.id);
+                self.0
+                    .extend(has_nan.is_ok_and(|it| it).then_some(param.id));
             }
         }
     }
-    let mut finder = Finder(None);
-    module.visit(&mut finder);
-    let mut listed = list(module).into_iter();
-    listed.find(|it| Some(it.id) == finder.0).map(|it| it.path)
+    let mut finder = Finder(HashSet::new());
+    if shards.is_on() {
+        Skeleton::new(module.clone(), &shards.hidden).visit(&mut finder);
+    }
+    let found = list(module)
+        .into_iter()
+        .filter(|it| finder.0.contains(&it.id));
+    found.map(|it| it.path).collect()
 }
 
 #[derive(Default)]
