@@ -23,11 +23,11 @@ pub fn on_threads_with<T: Send + 'static>(
 ) -> Vec<T> {
     let patient = |config: GroupConfig| configure(config.with_heartbeat_timeout(DEADLINE));
     let (run, (sender, receiver)) = (Arc::new(rank), mpsc::channel());
-    let formed = Arc::new(Barrier::new(ranks));
+    let (formed, mut threads) = (Arc::new(Barrier::new(ranks)), Vec::new());
     for peers in HostGroup::local_with(ranks, patient).unwrap() {
         let (run, sender, rank) = (run.clone(), sender.clone(), peers.rank());
         let formed = formed.clone();
-        std::thread::spawn(move || {
+        threads.push(std::thread::spawn(move || {
             let run = || {
                 let group = ProcessGroup::new(peers, Placement::from_env().unwrap()).unwrap();
                 // A rank that fails at once must not cut that call short on a slower one.
@@ -37,7 +37,7 @@ pub fn on_threads_with<T: Send + 'static>(
             sender
                 .send((rank, catch_unwind(AssertUnwindSafe(run))))
                 .ok();
-        });
+        }));
     }
     let deadline = Instant::now() + DEADLINE;
     let next = |_| {
@@ -46,6 +46,8 @@ pub fn on_threads_with<T: Send + 'static>(
         (rank, result.unwrap_or_else(|panic| resume_unwind(panic)))
     };
     let mut results: Vec<_> = (0..ranks).map(next).collect();
+    // A thread that is still ending when the process exits races with the graphics drivers' clean-up.
+    threads.into_iter().for_each(|it| it.join().unwrap());
     results.sort_by_key(|(rank, _)| *rank);
     results.into_iter().map(|(_, result)| result).collect()
 }
