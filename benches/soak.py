@@ -115,7 +115,7 @@ class Job:
         files = set(os.listdir(self.folder / "checkpoint")) - {"ddp-run", "ddp-lock"}
         strays = [file for file in files if Path(file).stem.partition("-")[2] not in names]
         if is_sharded:
-            strays = [file for file in strays if not re.fullmatch(r"shards|ddp-id|earlier-\d+", file)]
+            strays = [it for it in strays if not re.fullmatch(r"shards|ddp-id|earlier-\d+", it)]
             shards = os.listdir(self.folder / "checkpoint/shards")
             strays += shards if len(shards) > 2 * RANKS * len(names) else []
         if strays or len(names) > 3:
