@@ -81,8 +81,7 @@ impl Executor<'_> {
         data_type: DataType,
         op: ReduceOp,
     ) -> Result<(), Stop> {
-        let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
-        if integer_mean || data.len() <= self.tuning.small_other {
+        if self.goes_by_all_reduce(data, data_type, op) {
             return self.all_reduce(data, data_type, op);
         }
         self.barrier()?;
@@ -98,8 +97,7 @@ impl Executor<'_> {
         data_type: DataType,
         (op, root): (ReduceOp, usize),
     ) -> Result<(), Stop> {
-        let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
-        if integer_mean || data.len() <= self.tuning.small_other {
+        if self.goes_by_all_reduce(data, data_type, op) {
             return self.all_reduce(data, data_type, op);
         }
         self.barrier()?;
@@ -111,6 +109,12 @@ impl Executor<'_> {
         let to = (before + 1 < size).then(|| ring.next());
         let merge = self.merge(ReduceKernel::new(data_type, op), 1, before);
         self.wire.relay_all((from, to), data, merge)
+    }
+
+    /// Whether a reduction that needs only a part of the result is left to all-reduce.
+    fn goes_by_all_reduce(&self, data: &[u8], data_type: DataType, op: ReduceOp) -> bool {
+        let integer_mean = op == ReduceOp::Mean && !data_type.is_float();
+        integer_mean || data.len() <= self.tuning.small_other
     }
 
     /// Fills `data`, which holds this rank's chunk and is zero elsewhere.

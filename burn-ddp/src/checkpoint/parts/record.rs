@@ -99,10 +99,16 @@ impl Record {
 
     /// A checksum that does not depend on how a file lays the record out. Manifests store it.
     pub(crate) fn checksum(&self) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(&encode(&(&self.scalars, &self.metadata))?);
+        let mut hasher = self.begin_checksum()?;
         self.hash_tensors(&mut hasher)?;
         Ok(hasher.finalize().to_string())
+    }
+
+    /// With all but the tensors.
+    fn begin_checksum(&self) -> Result<blake3::Hasher> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&encode(&(&self.scalars, &self.metadata))?);
+        Ok(hasher)
     }
 
     fn hash_tensors(&self, hasher: &mut blake3::Hasher) -> Result<()> {
@@ -203,8 +209,7 @@ impl LazyRecord {
 
     /// The [`Record::checksum`] of the whole, one tensor at a time.
     pub(in crate::checkpoint) fn checksum(mut self) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(&encode(&(&self.rest.scalars, &self.rest.metadata))?);
+        let mut hasher = self.rest.begin_checksum()?;
         while let Some(first) = self.tensors.keys().next().cloned() {
             self.take(|name| name == first)?.hash_tensors(&mut hasher)?;
         }
