@@ -39,7 +39,8 @@ use crate::{
 /// ```
 ///
 /// The model that a closure gets is good only inside it. There `Param::val` fetches a sharded
-/// weight, and any other way to its values is an error.
+/// weight. Any other read of a weight that is not there finds NaN: on `flex` that is always an
+/// error, and on other back ends only if a gradient reaches it.
 pub struct Trainer<M> {
     pub(crate) ddp: Ddp,
     /// `None` while an optimizer has it, which can then work in place, and after a failure that
